@@ -1,0 +1,1 @@
+"""Loads a checkpoint and runs one forward pass over a flat batch."""

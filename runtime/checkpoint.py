@@ -1,0 +1,72 @@
+"""A checkpoint's folder: its config, and its tensors by name."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig
+
+from runtime.errors import LoadError
+
+Progress = Callable[[float], None]  # called with the share that is done
+
+
+def read_config(folder: Path) -> Any:
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers raises many kinds, some from its own dependencies
+        reason = " ".join(str(error).split())[:300]
+        raise LoadError(f"Cannot use {folder / 'config.json'}: {reason}") from error
+
+
+class Weights:
+    """Reads each tensor once, and knows which were never asked for."""
+
+    def __init__(self, folder: Path, progress: Progress) -> None:
+        self._progress = progress
+        self._unread: dict[str, Path] = {}
+        for file in _weight_files(folder):
+            try:
+                with safe_open(file, "pt") as tensors:
+                    self._unread |= dict.fromkeys(tensors.keys(), file)
+            except (OSError, SafetensorError) as error:
+                raise LoadError(f"Cannot read {file} ({error}). Download it again.") from error
+        self._count = len(self._unread)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
+    def read(self, name: str, *shape: int) -> torch.Tensor:
+        if name not in self._unread:
+            raise LoadError(f"The checkpoint has no tensor {name}. Check that it is complete.")
+        # Opened for each tensor, so that the file's pages do not stay resident beside our copy.
+        with safe_open(self._unread.pop(name), "pt") as tensors:
+            tensor: torch.Tensor = tensors.get_tensor(name)
+        if tensor.shape != shape or not tensor.is_floating_point() or tensor.itemsize < 2:
+            raise LoadError(
+                f"Tensor {name} is {tensor.dtype} {list(tensor.shape)}, but config.json describes "
+                f"unquantised {list(shape)}. Check that the files belong together."
+            )
+        self._progress(1 - len(self._unread) / self._count)
+        return tensor
+
+    def refuse_leftovers(self) -> None:
+        """A tensor that we did not use is part of the model that we would leave out."""
+        if left := [name for name in self._unread if not name.endswith("rotary_emb.inv_freq")]:
+            raise LoadError(
+                f"The checkpoint has a tensor {left[0]} that its config.json does not describe. "
+                "Check that the files belong together."
+            )
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.is_file():
+        return [single]
+    if index.is_file():
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+        return [folder / name for name in sorted(names)]
+    raise LoadError(f"{folder} has no model.safetensors. Choose a model with safetensors weights.")

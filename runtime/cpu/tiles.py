@@ -1,0 +1,173 @@
+"""The one matrix product that linears and attention share.
+
+The right side is cut into panels of PANEL columns. A float32 panel is [depth, PANEL]; a bfloat16
+panel is [depth / 2, PANEL, 2], so that one 32-bit lane holds two steps of one column. Each sum is
+added up in depth order whatever the tile's shape, so a row's result does not depend on its batch.
+"""
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from runtime.cpu.machine import I32, I64, Kind, Pointer, call, kernel
+from runtime.cpu.target import LANES, NATIVE_PAIRS, PANEL, TILE_ROWS
+from runtime.cpu.vectors import FLOATS, WORDS, emit_multiply_add, emit_splat
+
+# (rows, panels). With few rows, two panels at once give enough independent sums to hide latency.
+WIDE_ROWS = TILE_ROWS // 2 - 1
+SHAPES = [(rows, 1) for rows in range(1, TILE_ROWS + 1)]
+SHAPES += [(rows, 2) for rows in range(1, WIDE_ROWS + 1)]
+CACHE_LINE = 64
+
+
+class Grid(NamedTuple):
+    """Rows, or panels, that lie `stride` elements apart."""
+
+    start: Pointer
+    stride: int
+
+
+class _BFloatType(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_HALVES = ir.VectorType(_BFloatType(), 2 * LANES)
+
+
+@intrinsic
+def steps_per_lane(_: Any, kind: Any) -> Any:
+    return types.int64(kind), lambda *_: I64(32 // kind.bitwidth)
+
+
+@kernel
+def panel_offset(step: int, column: int, kind: Kind) -> int:
+    """Where an element lies within its panel."""
+    steps = steps_per_lane(kind)
+    return (step // steps * PANEL + column) * steps + step % steps
+
+
+def _widen(builder: Any, pairs: Any, half: int) -> Any:
+    bits = builder.and_(pairs, WORDS(-0x10000)) if half else builder.shl(pairs, WORDS(16))
+    return builder.bitcast(bits, FLOATS)
+
+
+def _dot_pairs(builder: Any, total: Any, a: Any, b: Any) -> Any:
+    if NATIVE_PAIRS:
+        halves = (builder.bitcast(side, _HALVES) for side in (a, b))
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *halves)
+    for half in (1, 0):
+        total = emit_multiply_add(builder, _widen(builder, a, half), _widen(builder, b, half), total)
+    return total
+
+
+def _load(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.load(builder.bitcast(address, kind.as_pointer()), align=4)
+
+
+def _emit_step(builder: Any, lefts: list[Any], rights: list[Any], sums: list[list[Any]]) -> None:
+    """One lane's worth of depth: one step of float32 weights, or two of bfloat16."""
+    paired_left, paired_right = (side[0].type.pointee != ir.FloatType() for side in (lefts, rights))
+    for half in range(2 if paired_right and not paired_left else 1):
+        columns = [_load(builder, right, WORDS if paired_right else FLOATS) for right in rights]
+        if paired_right and not paired_left:
+            columns = [_widen(builder, column, half) for column in columns]
+        for left, row in zip(lefts, sums, strict=True):
+            kind = I32 if paired_left else ir.FloatType()
+            factor = emit_splat(builder, _load(builder, builder.gep(left, [I64(half)]), kind))
+            for column, total in zip(columns, row, strict=True):
+                if paired_left:
+                    builder.store(_dot_pairs(builder, builder.load(total), column, factor), total)
+                else:
+                    added = emit_multiply_add(builder, column, factor, builder.load(total))
+                    builder.store(added, total)
+        # Loading the weights again for the second half is cheaper than spilling sums to keep them.
+        builder.fence("acq_rel", "singlethread")
+
+
+def _emit_tile(builder: Any, rows: int, panels: int, steps: int, arguments: Any) -> None:
+    left, right, out, ahead = (cgutils.unpack_tuple(builder, grid, 2) for grid in arguments[:4])
+    depth, accumulate = arguments[4:6]
+
+    def element(grid: Any, index: Any, offset: Any) -> Any:
+        return builder.gep(grid[0], [builder.add(builder.mul(grid[1], index), offset)])
+
+    places = [
+        [element(out, I64(row), I64(vector * LANES)) for vector in range(2 * panels)]
+        for row in range(rows)
+    ]
+    sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in row] for row in places]
+    cells = list(zip(sum(places, []), sum(sums, []), strict=True))
+    with builder.if_then(accumulate):
+        for place, total in cells:
+            builder.store(_load(builder, place, FLOATS), total)
+    with cgutils.for_range(builder, builder.udiv(depth, I64(steps))) as loop:
+        step = builder.mul(loop.index, I64(steps))
+        line = builder.mul(step, I64(PANEL))
+        rights = [
+            element(right, I64(panel), builder.add(line, I64(vector * LANES * steps)))
+            for panel in range(panels)
+            for vector in range(2)
+        ]
+        for panel in range(panels):
+            for byte in range(0, 4 * PANEL, CACHE_LINE):
+                offset = builder.add(builder.mul(right[1], I64(panel)), I64(byte * steps // 4))
+                wanted = builder.bitcast(element(ahead, loop.index, offset), cgutils.voidptr_t)
+                call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(2), I32(1))
+        _emit_step(builder, [element(left, I64(row), step) for row in range(rows)], rights, sums)
+    for place, total in cells:
+        builder.store(builder.load(total), builder.bitcast(place, FLOATS.as_pointer()), align=4)
+
+
+@intrinsic
+def _tile(
+    _: Any, left: Any, right: Any, out: Any, ahead: Any, depth: Any, accumulate: Any, shape: Any
+) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        done = builder.append_basic_block()
+        switch = builder.switch(arguments[-1], done)
+        for index, (rows, panels) in enumerate(SHAPES):
+            builder.position_at_end(builder.append_basic_block())
+            switch.add_case(I64(index), builder.block)
+            _emit_tile(builder, rows, panels, 32 // right[0].dtype.bitwidth, arguments)
+            builder.branch(done)
+        builder.position_at_end(done)
+
+    return types.void(left, right, out, ahead, types.int64, types.boolean, types.int64), emit
+
+
+@kernel
+def multiply(
+    left: Grid,
+    rows: int,
+    right: Grid,
+    panels: int,
+    depth: int,
+    out: Grid,
+    accumulate: bool,
+    following: Pointer,
+) -> None:
+    """out[rows, panels * PANEL] = left[rows, depth] @ right, or += with `accumulate`.
+
+    `following` is the right side of the next product, which is fetched during this one.
+    """
+    steps = steps_per_lane(right.start[0])
+    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    # Each tile fetches its share of what follows, so memory is busy for as long as we compute.
+    pace = (PANEL * steps + tiles - 1) // tiles
+    row = 0
+    for tile in range(tiles):
+        height = (rows - row) // (tiles - tile)
+        lefts = Grid(left.start + row * left.stride, left.stride)
+        panel = 0
+        while panel < panels:
+            wide = height <= WIDE_ROWS and panel + 1 < panels
+            rights = Grid(right.start + panel * right.stride, right.stride)
+            outs = Grid(out.start + (row * out.stride + panel * PANEL), out.stride)
+            ahead = Grid(following + (panel * right.stride + tile * pace * (depth // steps)), pace)
+            _tile(lefts, rights, outs, ahead, depth, accumulate, height - 1 + wide * TILE_ROWS)
+            panel += 1 + wide
+        row += height

@@ -1,0 +1,14 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """What to load and where. None and "auto" leave the choice to the runtime."""
+
+    folder: Path
+    device: str = "auto"
+    dtype: str = "auto"
+    max_model_len: int | None = None
+    kv_cache_memory: int | None = None  # bytes
+    threads: int | None = None
