@@ -50,7 +50,9 @@ class Architecture:
 def read_architecture(config: Any) -> Architecture:
     _refuse_unsupported(config)
     family = config.model_type
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    head_size = (
+        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    )
     frequencies, rope_scale = _rope(config, head_size)
     biased = family in ("llama", "qwen3") and config.attention_bias
     return Architecture(

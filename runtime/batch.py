@@ -41,7 +41,9 @@ def flatten(spans: Sequence[Span]) -> Batch:
         owners += [index] * len(span.tokens)
         page_tables[index, : len(span.pages)] = span.pages
         ends[index] = len(tokens)
-    outputs = [row for s, end in zip(spans, ends, strict=True) for row in range(end - s.outputs, end)]
+    outputs = [
+        row for s, end in zip(spans, ends, strict=True) for row in range(end - s.outputs, end)
+    ]
     at, owner = np.array(positions), np.array(owners)
     slots = page_tables[owner, at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE
     return Batch(np.array(tokens), at, owner, slots, page_tables, np.array(outputs, np.int64))

@@ -28,13 +28,16 @@ class Model:
     def __init__(self, ops: Operations, weights: Weights, pages: int, max_length: int) -> None:
         model = ops.architecture
         self.device = ops.device
-        self.dtype = ops.dtype
+        self.precision = str(ops.dtype).removeprefix("torch.")
         self.vocab_size = model.vocab_size
         self.pages = pages
         self.max_length = max_length
         self.max_rows = MAX_ROWS[ops.device.type]
-        # What one query's attention to one key costs, as a share of the rest of its row.
+        # As shares of the rest of a row's cost: attending to one key, and computing logits.
         self.attention_cost = 2 * model.heads * model.head_size / model.layer_parameters
+        self.output_cost = (
+            model.vocab_size * model.hidden_size / model.layer_parameters / model.layers
+        )
         decoder = Decoder(ops, weights)
         ops.allocate_cache(pages)
         self._cache = ops.cache
@@ -91,7 +94,9 @@ def _plan_memory(ops: Operations, options: ModelOptions) -> tuple[int, int]:
     model = ops.architecture
     wanted = options.max_model_len
     if wanted and wanted > model.max_length:
-        raise LoadError(f"This model reads {model.max_length} tokens at most. Lower --max-model-len.")
+        raise LoadError(
+            f"This model reads {model.max_length} tokens at most. Lower --max-model-len."
+        )
     page_bytes = math.prod(ops.page_shape) * ops.dtype.itemsize
     least = -(-(wanted or min(model.max_length, SHORTEST_CONTEXT)) // PAGE_SIZE) * page_bytes
     weights = model.parameters * ops.dtype.itemsize
@@ -101,7 +106,9 @@ def _plan_memory(ops: Operations, options: ModelOptions) -> tuple[int, int]:
     if budget > spare:
         remedy = "Choose a smaller model"
         if spare > 0:
-            remedy = "Lower --kv-cache-memory" if options.kv_cache_memory else "Lower --max-model-len"
+            remedy = (
+                "Lower --kv-cache-memory" if options.kv_cache_memory else "Lower --max-model-len"
+            )
         raise LoadError(
             f"Not enough memory on {ops.device}: {_size(free)} is free, but the weights need "
             f"{_size(weights)}, the KV cache {_size(budget)} and the rest {_size(WORKING_MEMORY)}. "

@@ -64,7 +64,9 @@ class TorchOperations(Operations):
 
     def norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
         epsilon = self.architecture.norm_epsilon
-        return weight * functional.rms_norm(hidden.float(), weight.shape, eps=epsilon).to(self.dtype)
+        return weight * functional.rms_norm(hidden.float(), weight.shape, eps=epsilon).to(
+            self.dtype
+        )
 
     def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
         product = functional.linear(x, matrix.weight, matrix.bias)

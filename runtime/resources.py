@@ -12,7 +12,11 @@ ROOT = Path("/")
 # Limit, usage, and the line of memory.stat for file cache that can be dropped: versions 2 and 1.
 MEMORY_FILES = (
     ("memory.max", "memory.current", ("active_file", "inactive_file")),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+    (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
 )
 
 

@@ -139,13 +139,17 @@ def _attend_block(
     table = batch.page_tables[batch.spans[last - 1]]
     length = min(BLOCK, batch.positions[last - 1] + 1 - block)
     pages, first_page = -(-length // PAGE_SIZE), block // PAGE_SIZE
-    queries = pointer(op.source, context.operand) + (head * len(batch.tokens) + first) * group * size
+    queries = (
+        pointer(op.source, context.operand) + (head * len(batch.tokens) + first) * group * size
+    )
     weights = pointer(scratch + count * SCORE_STRIDE, context.operand)
     for page in range(pages):
         keys = _head_cache(op, context, table[first_page + page], head)
         scores = Grid(scratch + page * PAGE_SIZE, SCORE_STRIDE)
         panels, values = Grid(keys, PANEL * size), keys + PAGE_SIZE * size
-        multiply(Grid(queries, size), count, panels, PAGE_SIZE // PANEL, size, scores, False, values)
+        multiply(
+            Grid(queries, size), count, panels, PAGE_SIZE // PANEL, size, scores, False, values
+        )
     scale = np.float32(LOG2_E / np.sqrt(size))
     for query in range(count):
         row_scores = scratch + query * SCORE_STRIDE
@@ -160,7 +164,10 @@ def _attend_block(
         values = _head_cache(op, context, table[first_page + page], head) + PAGE_SIZE * size
         later = table[min(first_page + page + BLOCK // PAGE_SIZE, len(table) - 1)]
         depth = min(PAGE_SIZE, (length - page * PAGE_SIZE + 1) // 2 * 2)
-        left, right = Grid(weights + page * PAGE_SIZE, SCORE_STRIDE), Grid(values, PANEL * PAGE_SIZE)
+        left, right = (
+            Grid(weights + page * PAGE_SIZE, SCORE_STRIDE),
+            Grid(values, PANEL * PAGE_SIZE),
+        )
         following = _head_cache(op, context, later, head)
         multiply(left, count, right, width // PANEL, depth, states, True, following)
 

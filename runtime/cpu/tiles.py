@@ -60,7 +60,9 @@ def _dot_pairs(builder: Any, total: Any, a: Any, b: Any) -> Any:
         halves = (builder.bitcast(side, _HALVES) for side in (a, b))
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *halves)
     for half in (1, 0):
-        total = emit_multiply_add(builder, _widen(builder, a, half), _widen(builder, b, half), total)
+        total = emit_multiply_add(
+            builder, _widen(builder, a, half), _widen(builder, b, half), total
+        )
     return total
 
 

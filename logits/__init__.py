@@ -1,0 +1,1 @@
+"""From logits to the next token: processors, grammar masks, steering and sampling."""

@@ -1,0 +1,75 @@
+"""Chooses the next token of each reply in a batch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from logits.generation import Generation
+from logits.processors import CHAIN, grammar_mask, isolated
+from logits.sampler import NO_TOKEN, sample, uniform
+from parsers.transitions import Phase
+
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Scores(NamedTuple):
+    logprob: float
+    best: list[tuple[int, float]]
+
+
+def choose(logits: Tensor, generations: Sequence[Generation]) -> list[int]:
+    """Overwrites `logits`. A token has been given to its grammar; a failure is in `error`."""
+    for processor in CHAIN:
+        processor(logits, generations)
+    tokens = _sample(logits, generations, attempt=0)
+    refused = []
+    for row, generation in enumerate(generations):
+        with isolated(generation):
+            tokens[row] = _steer(generation, tokens[row])
+            if not _accept(generation, tokens[row]):
+                refused.append(row)
+    if refused:
+        grammar_mask(logits, generations, refused)
+        again = _sample(logits[refused], [generations[row] for row in refused], attempt=1)
+        for row, token in zip(refused, again, strict=True):
+            with isolated(generation := generations[row]):
+                tokens[row] = token
+                if not generation.error and not _accept(generation, token):
+                    raise RuntimeError("the grammar refused a token that its mask allowed")
+    return tokens
+
+
+def _sample(logits: Tensor, generations: Sequence[Generation], attempt: int) -> list[int]:
+    draws = [0.0 if g.sampling.greedy else _draw(g, attempt) for g in generations]
+    return sample(logits, [generation.sampling for generation in generations], draws)
+
+
+def _draw(generation: Generation, attempt: int) -> float:
+    position = len(generation.tokens)
+    retries = (token for token, _ in generation.steering.guards.retried(position))
+    return uniform(generation.sampling.seed, position, attempt, *retries)
+
+
+def _steer(generation: Generation, token: int) -> int:
+    steering = generation.steering
+    if generation.phase is Phase.THINKING and not generation.decoder.mid_character:
+        steering.check_thought(len(generation.tokens), token)
+    return steering.forced.popleft() if steering.forced and token != NO_TOKEN else token
+
+
+def _accept(generation: Generation, token: int) -> bool:
+    if token == NO_TOKEN:
+        raise FloatingPointError("the model's logits hold NaN, or leave no token to choose")
+    guide = generation.guide
+    return guide is None or guide.accept(token, generation.phase is Phase.CALL)
+
+
+def score(logits: Tensor, tokens: Sequence[int], best: int) -> list[Scores]:
+    """The model's own log-probabilities: of `tokens`, and of each row's `best` likeliest."""
+    logprobs = logits.log_softmax(dim=-1).clamp_(min=LOWEST_LOGPROB)
+    chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0]
+    values, ids = logprobs.topk(min(best, logits.shape[1]))
+    rows = zip(chosen.tolist(), ids.tolist(), values.tolist(), strict=True)
+    return [Scores(own, list(zip(*top, strict=True))) for own, *top in rows]

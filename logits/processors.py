@@ -1,0 +1,122 @@
+"""Logits processors. Each changes a batch of rows in place; row i belongs to generations[i]."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logits.generation import Generation
+from parsers.transitions import Phase
+
+Processor = Callable[[Tensor, Sequence[Generation]], None]
+
+
+@contextmanager
+def isolated(generation: Generation) -> Iterator[None]:
+    """A fault in here fails this reply and no other."""
+    try:
+        yield
+    except Exception as error:
+        generation.error = error
+
+
+def add_to(logits: Tensor, changes: Iterable[tuple[int, int, float]]) -> None:
+    """Applies (row, token, amount) changes, all in one operation."""
+    if columns := list(zip(*changes, strict=True)):
+        rows, tokens = torch.tensor(columns[:2], device=logits.device)
+        logits.index_put_((rows, tokens), logits.new_tensor(columns[2]), accumulate=True)
+
+
+def repetition_penalty(logits: Tensor, generations: Sequence[Generation]) -> None:
+    for row, generation in enumerate(generations):
+        if (penalty := generation.sampling.repetition_penalty) != 1:
+            written = np.fromiter(generation.counts, np.int64)
+            seen = torch.from_numpy(np.concatenate([generation.prompt_vocabulary, written]))
+            seen = seen.to(logits.device)
+            values = logits[row, seen]
+            logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
+
+
+def count_penalties(logits: Tensor, generations: Sequence[Generation]) -> None:
+    changes = (
+        (row, token, -sampling.presence_penalty - sampling.frequency_penalty * count)
+        for row, generation in enumerate(generations)
+        if (sampling := generation.sampling).presence_penalty or sampling.frequency_penalty
+        for token, count in generation.counts.items()
+    )
+    add_to(logits, changes)
+
+
+def logit_bias(logits: Tensor, generations: Sequence[Generation]) -> None:
+    biases = (generation.sampling.logit_bias for generation in generations)
+    add_to(logits, ((row, *item) for row, bias in enumerate(biases) for item in bias.items()))
+
+
+def no_early_end(logits: Tensor, generations: Sequence[Generation]) -> None:
+    changes = (
+        (row, token, -math.inf)
+        for row, generation in enumerate(generations)
+        if len(generation.tokens) < generation.sampling.min_tokens
+        or generation.steering.owes_answer
+        for token in generation.vocabulary.ends
+    )
+    add_to(logits, changes)
+
+
+def guard_markers(logits: Tensor, generations: Sequence[Generation]) -> None:
+    """The thinking mask and the bias against tool loops."""
+    changes: list[tuple[int, int, float]] = []
+    watched = []
+    for row, generation in enumerate(generations):
+        steering = generation.steering
+        changes += ((row, *item) for item in steering.guards.retried(len(generation.tokens)))
+        for token, guard in steering.guards.single(generation.phase):
+            if guard.enforced:
+                changes.append((row, token, guard.bias))
+            if guard.report and guard.report[0] not in steering.interventions:
+                watched.append((row, token, guard.report))
+    if watched:  # a mask is worth reporting only where the model wanted the token
+        rows, tokens, reports = zip(*watched, strict=True)
+        wanted = logits[rows, tokens] >= logits.amax(dim=-1)[list(rows)]
+        for row, report, is_wanted in zip(rows, reports, wanted.tolist(), strict=True):
+            if is_wanted:
+                generations[row].steering.report(*report)
+    add_to(logits, changes)
+
+
+def grammar_mask(logits: Tensor, generations: Sequence[Generation], rows: Sequence[int]) -> None:
+    allowed = np.ones((len(rows), logits.shape[1]), bool)
+    for flags, row in zip(allowed, rows, strict=True):
+        generation = generations[row]
+        with isolated(generation):
+            assert generation.guide
+            flags[:] = generation.guide.allowed(generation.phase is Phase.CALL)
+    mask = torch.from_numpy(allowed).to(logits.device)
+    logits[list(rows)] = logits[list(rows)].where(mask, -math.inf)
+
+
+def mask_sampled_structure(logits: Tensor, generations: Sequence[Generation]) -> None:
+    """top_k and top_p must see only what the grammar allows. A greedy row, or one in free text,
+    is cheaper checked afterwards: see `choose`.
+    """
+    rows = [
+        row
+        for row, g in enumerate(generations)
+        if g.guide and not g.sampling.greedy
+        if g.phase is Phase.CALL or (g.phase is not Phase.THINKING and not g.free_text)
+    ]
+    if rows:
+        grammar_mask(logits, generations, rows)
+
+
+CHAIN: tuple[Processor, ...] = (
+    repetition_penalty,
+    count_penalties,
+    logit_bias,
+    no_early_end,
+    guard_markers,
+    mask_sampled_structure,
+)

@@ -1,0 +1,1 @@
+"""Output formats as data: one incremental parser, and each format's grammar."""

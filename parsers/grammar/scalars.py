@@ -1,0 +1,165 @@
+"""Grammars for strings and numbers, in each notation."""
+
+import json
+import math
+import re
+from functools import lru_cache
+
+from llguidance import LLMatcher, regex_to_lark
+
+from parsers.grammar.flatten import Plain, Relax
+from parsers.grammar.lark import ANYTHING, Lark, Text, either, quote, without
+from parsers.markers import SEAL
+from parsers.shapes import Literals
+
+_HEX = "[0-9a-fA-F]"
+_UNICODE = (
+    f"u([0-9a-cA-CeEfF]{_HEX}|[dD][0-7]){_HEX}{{2}}"
+    rf"|u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"  # surrogates only in pairs
+)
+_JSON_CHARACTER = rf'([^"\\\x00-\x1f]|\\(["\\\/bfnrt]|{_UNICODE}))'
+_PYTHON_ESCAPE = rf"\\([^xuU]|x{_HEX}{{2}}|U000{_HEX}{{5}}|{_UNICODE})"
+_INTEGER = "-?(0|[1-9][0-9]*)"
+_DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?([zZ]|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_HOST = r"[A-Za-z0-9]([A-Za-z0-9-]*[A-Za-z0-9])?(\.[A-Za-z0-9]([A-Za-z0-9-]*[A-Za-z0-9])?)*"
+# For notations other than JSON, whose strings llguidance does not know.
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}[tT]{_TIME}",
+    "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "hostname": _HOST,
+    "email": rf"[A-Za-z0-9_%+'-]+(\.[A-Za-z0-9_%+'-]+)*@{_HOST}",
+    "uri": r"[A-Za-z][A-Za-z0-9+.-]*:[A-Za-z0-9._~:\/?#\[\]@!$&'()*+,;=%-]*",
+}
+_REGEX_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+
+
+@lru_cache(maxsize=4096)
+def fault(expression: str) -> str:
+    """Why llguidance refuses an expression, or "" if it does not."""
+    return LLMatcher.validate_grammar(f"start: {expression}")
+
+
+def native(plain: Plain) -> str:
+    """llguidance's own grammar for a scalar. No option comes from the request."""
+    options = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
+    return f"%json {json.dumps(plain | {'x-guidance': options})}"
+
+
+def enforceable(plain: Plain, relax: Relax) -> Plain | None:
+    """Without the keywords that llguidance refuses. None if no value can fit."""
+    if not fault(native(plain)):
+        return plain
+    kept = {"type": plain["type"]}
+    for keyword, value in plain.items():
+        refusal = fault(native(kept | {keyword: value}))
+        if "Unsatisfiable" in refusal:
+            return None
+        if refusal:
+            relax(keyword)
+        else:
+            kept[keyword] = value
+    return kept
+
+
+def number(lark: Lark, plain: Plain) -> str:
+    whole = plain["type"] == "integer"
+    if len(plain) == 1:
+        return lark.lexeme(
+            f"/{_INTEGER}/" if whole else rf"/{_INTEGER}(\.[0-9]+)?([eE][+-]?[0-9]+)?/"
+        )
+    bounded = lark.rule(native(plain))
+    if whole or "multipleOf" in plain:
+        return bounded
+    # llguidance writes no exponents within bounds, which would turn 1e-5 into 1.
+    low = max(plain.get("minimum", -math.inf), plain.get("exclusiveMinimum", -math.inf))
+    high = min(plain.get("maximum", math.inf), plain.get("exclusiveMaximum", math.inf))
+    forms = [bounded]
+    for sign, prefix in ((1, ""), (-1, "-")):
+        decades = ((k, sorted((sign * 10.0**k, sign * 10.0 ** (k + 1)))) for k in range(-40, 41))
+        powers = [k for k, (a, b) in decades if low < a and b < high]
+        if powers:
+            exponents = "|".join(f"-0?{-k}" if k < 0 else rf"\+?0?{k}" for k in powers)
+            forms.append(lark.lexeme(rf"/{prefix}[1-9](\.[0-9]+)?[eE]({exponents})/"))
+    return lark.rule(*forms)
+
+
+def string(lark: Lark, plain: Plain, notation: Literals, relax: Relax) -> str:
+    if notation.fence:
+        fence = lark.literal(notation.fence)
+        return f"{lark.join(*fence)} {raw_string(lark, plain, notation.fence, relax)}"
+    if "pattern" not in plain and "format" not in plain:
+        return lark.lexeme(quoted_string(notation, _length(plain)))
+    forms = [lark.rule(native(plain))]
+    if notation.python and (text := raw_text(plain, relax=lambda _: None, exact=True)):
+        forms.append(lark.lexeme('"\'"', rf"({text} & /[^'\\]*/)", '"\'"'))
+    return lark.rule(*forms)
+
+
+def quoted_string(notation: Literals, length: str = "*") -> Text:
+    if not notation.python:
+        return Text(f'/"{_JSON_CHARACTER}{length}"/')
+    return either(rf"/{q}([^{q}\\]|{_PYTHON_ESCAPE}){length}{q}/" for q in "\"'")
+
+
+def quoted(text: str, notation: Literals) -> Text:
+    """The usual ways to write one string."""
+    forms = [json.dumps(text, ensure_ascii=False), json.dumps(text)]
+    return either(map(quote, forms + [repr(text)] * notation.python))
+
+
+def raw_string(lark: Lark, plain: Plain, closer: str, relax: Relax, padding: str = "") -> str:
+    """Unquoted text and the sealed closer that ends it."""
+    text = raw_text(plain, relax)
+    if text == ANYTHING:
+        return lark.join(ANYTHING, *lark.literal(closer), lazy=True)
+    if not SEAL.search(closer):
+        text = f"({text} & {without(closer)})"
+    if padding:
+        text = f"({text} {quote(padding)} | ({text} & ~({ANYTHING} {quote(padding)})))"
+    return lark.join(Text(text), *lark.literal(closer))
+
+
+def raw_text(plain: Plain, relax: Relax, exact: bool = False) -> str:
+    """A string's own characters. With `exact`, "" rather than leave a keyword out."""
+    if "enum" in plain:
+        return either(map(quote, plain["enum"]))
+    limits = [] if _length(plain) == "*" else [f"/(?s:.){_length(plain)}/"]
+    regexes = {
+        "pattern": _search(plain.get("pattern", "")),
+        "format": _FORMATS.get(plain.get("format", "")),
+    }
+    for keyword in regexes.keys() & plain.keys():
+        if regexes[keyword] and not fault(f"/{regexes[keyword]}/"):
+            limits.append(f"/{regexes[keyword]}/")
+        elif exact:
+            return ""
+        else:
+            relax(keyword)
+    return f"({' & '.join(sorted(limits))})" if limits else ANYTHING
+
+
+def _length(plain: Plain) -> str:
+    least, most = int(plain.get("minLength", 0)), plain.get("maxLength")
+    return "*" if not least and most is None else f"{{{least},{'' if most is None else int(most)}}}"
+
+
+def _search(pattern: str) -> str:
+    """A schema's pattern may match anywhere, unless anchored; a lexeme matches the whole."""
+    options: list[list[str]] = [[]]
+    depth = 0
+    for piece in _REGEX_PIECE.findall(pattern):
+        depth += (piece == "(") - (piece == ")")
+        if piece == "|" and not depth:
+            options.append([])
+        else:
+            options[-1].append(piece)
+    wholes = []
+    for parts in options:
+        parts = parts[1:] if parts[:1] == ["^"] else ["(?s:.*)", *parts]
+        wholes.append("".join(parts[:-1] if parts[-1:] == ["$"] else [*parts, "(?s:.*)"]))
+    return regex_to_lark("|".join(wholes), "dw")

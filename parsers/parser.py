@@ -1,0 +1,174 @@
+"""The incremental parser: text in, events out, for every format, streamed or whole."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+
+from parsers.events import CallArguments, Content, Event, Reasoning, Rejected
+from parsers.frames import FrameReader, Vet
+from parsers.markers import SEAL, MarkerTokens, tags
+from parsers.patterns import NAME_CHARACTERS
+from parsers.scanner import MalformedError, Reading, Scanner, markers
+from parsers.schemas import Schema
+from parsers.shapes import Format, Frame, Routing
+from parsers.transitions import Phase, Target, bare_starts, transitions
+
+PIECE = 2048  # the scanner copies its unread text now and then, so it is kept short
+RESCAN = 256  # a false start is read again only if it is this short, which keeps time linear
+_RECIPIENT = re.compile(f"to=({NAME_CHARACTERS}+)")
+
+
+class Parser:
+    """`format` is sealed by `tokens`. `tools` maps names to schemas: None accepts any name, and
+    with no tools nothing is read as a call. `vet` is given when a grammar guides the text.
+    With `structured`, the answer is JSON, inside which only tokens count as markers.
+    """
+
+    def __init__(
+        self,
+        format: Format,
+        tools: Mapping[str, Schema] | None = None,
+        phase: Phase | None = None,
+        *,
+        tokens: MarkerTokens | None = None,
+        vet: Vet | None = None,
+        structured: bool = False,
+    ) -> None:
+        self.phase = phase or (Phase.HEADER if format.messages else Phase.CONTENT)
+        self._format = format
+        self._calls = tools is None or bool(tools)
+        self._table = transitions(format, self._calls)
+        self._spell = (tokens or MarkerTokens()).spell
+        self._structured = structured
+        self._scanner = Scanner()
+        self._events: list[Event] = []
+        self._frames = FrameReader(self._scanner, tools, self._spell, self._emit, vet)
+        self._reading = self._read()
+
+    def feed(self, text: str) -> list[Event]:
+        for start in range(0, len(text), PIECE):
+            self._scanner.add(text[start : start + PIECE])
+            next(self._reading)
+        events, self._events = self._events, []
+        return events
+
+    def finish(self, *, cut: bool = False) -> list[Event]:
+        """`cut` says that a limit ended the text, so what looks complete may not be."""
+        self._scanner.ended, self._frames.cut = True, cut
+        next(self._reading, None)
+        return self.feed("")
+
+    def _emit(self, event: Event) -> None:
+        last = self._events[-1] if self._events else None
+        if isinstance(event, CallArguments) and isinstance(last, CallArguments):
+            last.text += event.text
+        else:
+            self._events.append(event)
+
+    def _say(self, phase: Phase, text: str) -> None:
+        if not text.isascii():
+            as_text = phase is Phase.THINKING or not self._calls
+            text = self._spell(text) if as_text else SEAL.sub("", text)
+        if text:
+            self._emit(Reasoning(text) if phase is Phase.THINKING else Content(text))
+
+    def _read(self) -> Reading[None]:
+        target: Target | None = yield from self._opening()
+        first = True
+        while target is not None:
+            if isinstance(target, Frame):
+                self.phase = Phase.CALL
+                target = yield from self._frame(target)
+            else:
+                self.phase = target
+                target = yield from (
+                    self._header(first) if target is Phase.HEADER else self._text()
+                )
+            first = False
+
+    def _opening(self) -> Reading[Target]:
+        for frame in self._format.frames:
+            if frame.only_first and self._calls:
+                self._say(self.phase, (yield from self._scanner.blank()))
+                if (yield from self._scanner.peek()) in bare_starts(frame):
+                    return frame
+        return self.phase
+
+    def _text(self) -> Reading[Target | None]:
+        scanner, edges = self._scanner, self._table[self.phase]
+        if self._structured and self.phase is Phase.CONTENT:
+            self._say(self.phase, (yield from scanner.blank()))
+            for marker in edges:
+                if (yield from scanner.sees(marker)):
+                    break
+            else:
+                edges = {marker: edges[marker] for marker in edges if SEAL.search(marker)}
+        found = yield from scanner.until(markers(*edges), partial(self._say, self.phase))
+        return (found and self._cross(found, edges[found])) or None
+
+    def _cross(self, marker: str, target: Target) -> Target:
+        """A frame reads its own opener."""
+        if isinstance(target, Phase):
+            self._scanner.advance(len(marker))
+        return target
+
+    def _header(self, first: bool) -> Reading[Target | None]:
+        messages, edges = self._format.messages, self._table[Phase.HEADER]
+        assert messages
+        parts: list[str] = []
+        marker = yield from self._scanner.until(markers(*edges), parts.append)
+        header = self._spell("".join(parts))
+        if messages.routing and marker == messages.routing.end:
+            self._scanner.advance(len(marker))
+            return (yield from self._route(header, messages.routing))
+        # A model that writes no header at all has still said something.
+        unframed = marker is None or marker in messages.ends + messages.starts
+        is_header = messages.routing and (tags(header) or header.lstrip().startswith("to="))
+        if first and unframed and not is_header:
+            for dropped in self._format.dropped:
+                header = header.replace(self._spell(dropped), "")
+            self._say(Phase.CONTENT, header)
+        return (marker and self._cross(marker, edges[marker])) or None
+
+    def _route(self, header: str, routing: Routing) -> Reading[Target]:
+        found = _RECIPIENT.search(header)
+        recipient = found.group(1) if found else routing.user
+        if recipient in (routing.user, routing.thought) or not self._calls:
+            is_thought = routing.thought in re.findall(r"\w+", header)
+            return Phase.THINKING if is_thought else Phase.CONTENT
+        self.phase = Phase.CALL
+        if not recipient.startswith(routing.prefix):
+            return (yield from self._frame(Frame("", ()), recipient))
+        name = recipient.removeprefix(routing.prefix)
+        return (yield from self._frame(self._format.frames[0], name or recipient))
+
+    def _frame(self, frame: Frame, recipient: str = "") -> Reading[Target]:
+        scanner, frames = self._scanner, self._frames
+        started = frames.started
+        scanner.start_tape()
+        try:
+            yield from scanner.blank()
+            yield from scanner.expect(frame.opener)
+            if not frame.bodies:
+                frames.in_object = False
+                raise MalformedError("the API has no place for this kind of call")
+            yield from frames.read(frame, recipient)
+            scanner.stop_tape()
+        except MalformedError as error:
+            if frame.opener or recipient or (frames.cut and frames.started > started):
+                yield from self._reject(frame, str(error))
+            else:
+                text = scanner.stop_tape()
+                kept = 1 if len(text) <= RESCAN and frames.started == started else len(text)
+                self._say(Phase.CONTENT, text[:kept])
+                scanner.unread(text[kept:])
+        return Phase.CONTENT
+
+    def _reject(self, frame: Frame, reason: str) -> Reading[None]:
+        messages = self._format.messages
+        ends = messages.ends if messages else (frame.closer, frame.opener)
+        yield from self._frames.skip(ends)
+        if self._frames.cut and not (yield from self._scanner.peek()):
+            reason = "it was cut off by the token limit"
+        yield from self._scanner.take(frame.closer)
+        self._emit(Rejected(self._spell(reason), self._spell(self._scanner.stop_tape())))

@@ -1,0 +1,57 @@
+"""Reads and writes the patterns that `shapes` describes."""
+
+import re
+from collections.abc import Mapping
+
+from parsers.markers import SEALS
+from parsers.scanner import MalformedError, Reading, Scanner, markers
+from parsers.shapes import Piece, Slot, pieces
+
+# What may be in a tool's name: anything that no format uses to end one.
+NAME_CHARACTERS = rf"""[^\s<>()\[\]{{}}"'`=,;\\{SEALS}]"""
+NAME = re.compile(f"{NAME_CHARACTERS}*")
+
+
+def sees_pattern(scanner: Scanner, pattern: str) -> Reading[bool]:
+    """Whether the pattern's first literal comes next. It is true of one that starts with a slot."""
+    first = next((p for p in pieces(pattern) if p not in (Slot.LINE, Slot.GAP)), None)
+    return not isinstance(first, str) or (yield from scanner.sees(first))
+
+
+def read_pattern(scanner: Scanner, pattern: str) -> Reading[dict[Slot, str]]:
+    found: dict[Slot, str] = {}
+    yield from _read(scanner, pieces(pattern), found)
+    return found
+
+
+def _read(scanner: Scanner, parts: tuple[Piece, ...], found: dict[Slot, str]) -> Reading[None]:
+    for part, following in zip(parts, (*parts[1:], None), strict=False):
+        if isinstance(part, tuple):
+            if isinstance(part[0], str) and (yield from scanner.sees(part[0])):
+                yield from _read(scanner, part, found)
+        elif isinstance(part, str):
+            yield from scanner.blank()
+            yield from scanner.expect(part.lstrip())
+        elif part in (Slot.LINE, Slot.GAP):
+            yield from scanner.blank()
+        elif part is Slot.KEY:
+            text: list[str] = []
+            yield from scanner.until(markers(str(following), "<"), text.append)
+            found[part] = "".join(text).strip()
+        else:
+            yield from scanner.blank()
+            word = yield from scanner.run(NAME)
+            if (
+                following == ":" and ":" in word
+            ):  # a name may hold colons; the last is the pattern's
+                word, colon, rest = word.rpartition(":")
+                scanner.unread(colon + rest)
+            if not word:
+                raise MalformedError(f"expected a {part.name.lower()}")
+            found[part] = word
+
+
+def write_pattern(pattern: str, values: Mapping[Slot, str]) -> str:
+    filled = {Slot.LINE: "\n", Slot.GAP: "", **values}
+    parts = (part for part in pieces(pattern) if not isinstance(part, tuple))
+    return "".join(part if isinstance(part, str) else filled[part] for part in parts)

@@ -1,0 +1,115 @@
+"""A tokenizer's tokens as the parser and the grammar see them."""
+
+import codecs
+import json
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+from llguidance import LLTokenizer, TokenizerWrapper
+from tokenizers import Tokenizer
+
+from parsers.markers import SEAL, MarkerTokens
+from parsers.shapes import Format
+
+
+class Vocabulary:
+    def __init__(self, source: str, size: int, ends: Collection[int], format: Format) -> None:
+        """`source` is a tokenizer.json, `size` the model's logits, `ends` its end-of-turn tokens."""
+        tokenizer = Tokenizer.from_str(source)
+        added = tokenizer.get_added_tokens_decoder()
+        self.size = size
+        self.ends = frozenset(ends)
+        self.markers = MarkerTokens(format, {token.content: id_ for id_, token in added.items()})
+        self.format = self.markers.seal(format)
+        self.seals = {id_: seal for seal, id_ in self.markers.ids.items()}
+        known = tokenizer.get_vocab_size()
+        # Tokens that are never text, including the rows that pad the model's table.
+        self.silent = {id_ for id_, token in added.items() if token.special} | {*range(known, size)}
+        base = LLTokenizer(source, max(size, known), min(ends), slices=[])
+        self.bytes = [base.decode_bytes([id_]) for id_ in range(known)] + [b""] * (size - known)
+        for id_, token in added.items():
+            self.bytes[id_] = token.content.encode()
+        # SentencePiece writes a space before a text's first word, and its decoder removes it.
+        word = tokenizer.encode("a", add_special_tokens=False).ids
+        padded = b"".join(self.bytes[id_] for id_ in word) == b" a"
+        self._pads_first_word = padded and tokenizer.decode(word) == "a"
+        self._plain = _without_added_tokens(source)
+        # Each marker token, as the ordinary tokens that spell it.
+        self.spellings = {id_: self.encode(added[id_].content) for id_ in self.seals}
+
+    def encode(self, sealed: str) -> list[int]:
+        """Continues a text: nothing is put before it, and only seals become marker tokens."""
+        ids: list[int] = []
+        for part in filter(None, SEAL.split(sealed)):
+            marker = self.markers.ids.get(part)
+            ids += (
+                self._plain.encode(part, add_special_tokens=False).ids
+                if marker is None
+                else [marker]
+            )
+        return ids
+
+    @cached_property
+    def guidance(self) -> LLTokenizer:
+        """Built from our own lists, because llguidance takes any added <tag> for a control token."""
+        control = {*self.silent, *self.seals, *self.ends}
+        tokens = [
+            b"\xff<[%d]>" % i if i in control else piece for i, piece in enumerate(self.bytes)
+        ]
+        described = _Described(tokens, min(self.ends), self.encode)
+        return LLTokenizer(TokenizerWrapper(described), eos_token=sorted(self.ends))
+
+    def decoder(self, *, first_word: bool = True) -> "TokenDecoder":
+        return TokenDecoder(self, first_word and self._pads_first_word)
+
+
+@dataclass
+class _Described:
+    """What llguidance asks of a tokenizer."""
+
+    tokens: list[bytes]
+    eos_token_id: int
+    encode: Callable[[str], list[int]]
+    bos_token_id: None = None
+
+    def __call__(self, text: str) -> list[int]:
+        return self.encode(text)
+
+
+class TokenDecoder:
+    """Tokens to the parser's input. A character that spans tokens comes out whole."""
+
+    def __init__(self, vocabulary: Vocabulary, drop_space: bool) -> None:
+        self._vocabulary = vocabulary
+        self._drop_space = drop_space
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+
+    @property
+    def mid_character(self) -> bool:
+        return bool(self._utf8.getstate()[0])
+
+    def decode(self, token: int) -> str:
+        vocabulary = self._vocabulary
+        if token in vocabulary.seals or token in vocabulary.silent:
+            return self.flush() + vocabulary.seals.get(token, "")
+        piece = vocabulary.bytes[token]
+        if self._drop_space:
+            piece, self._drop_space = piece.removeprefix(b" "), False
+        return self._utf8.decode(piece)
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+
+def _without_added_tokens(source: str) -> Tokenizer:
+    """Also without the space that some tokenizers put before a text."""
+    parts = json.loads(source) | {"added_tokens": [], "post_processor": None}
+    for stage in ("normalizer", "pre_tokenizer"):
+        text = json.dumps(parts[stage]).replace(
+            '"add_prefix_space": true', '"add_prefix_space": false'
+        )
+        for scheme in ("first", "always"):
+            text = text.replace(f'"prepend_scheme": "{scheme}"', '"prepend_scheme": "never"')
+        parts[stage] = json.loads(text.replace('"prepend": "\\u2581"', '"prepend": ""'))
+    return Tokenizer.from_str(json.dumps(parts))

@@ -1,0 +1,209 @@
+"""One step: plan, forward, then sample each sequence along its draft for as long as they agree."""
+
+import logging
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from logits.choice import choose, score
+from logits.guide import GrammarError, Guide
+from logits.processors import isolated
+from parsers.vocabulary import Vocabulary
+from runtime.batch import PAGE_SIZE, Span
+from runtime.model import Model
+from scheduler.costs import StepCosts
+from scheduler.drafts import Drafter, Guess, Tally, worthwhile
+from scheduler.messages import Failure, Request, Stats, Update
+from scheduler.pages import PagePool
+from scheduler.planner import Plan, Planner
+from scheduler.reply import Reply
+from scheduler.sequence import Sequence
+from scheduler.suffixes import Replies
+
+log = logging.getLogger("reins")
+
+
+@dataclass(eq=False)
+class Job:
+    sequence: Sequence
+    reply: Reply
+    drafter: Drafter | None
+    scored: int = 1  # prompt tokens whose logprobs are reported; the first has none
+
+
+@dataclass
+class _Walk:
+    """A job's rows of logits in this step: one for its next token, and one after each guess."""
+
+    job: Job
+    row: int
+    draft: list[int]
+
+
+class Engine:
+    def __init__(self, model: Model, vocabulary: Vocabulary, drafting: bool = True) -> None:
+        self.jobs: dict[int, Job] = {}
+        self.pool = PagePool(model.pages, model.copy_page)
+        self._model = model
+        self._vocabulary = vocabulary
+        self._drafting = drafting
+        self._costs = _measure(model)
+        self._planner = Planner(self.pool, self._costs, model.max_rows)
+        self._replies = Replies()
+        self._tallies: dict[bool, Tally] = defaultdict(Tally)  # for greedy and sampled replies
+        self._drafted = self._accepted = 0
+
+    @property
+    def stats(self) -> Stats:
+        planner, used = self._planner, (self.pool.size - self.pool.available) * PAGE_SIZE
+        totals = planner.preemptions, self._drafted, self._accepted
+        return Stats(len(planner.waiting), len(planner.running), used, *totals)
+
+    def add(self, request: Request, guide: Guide | None = None) -> None:
+        reply = Reply(request, self._vocabulary, guide)
+        drafter = None
+        if self._drafting:
+            tally = self._tallies[request.sampling.greedy]
+            drafter = Drafter(request, reply.generation, self._replies, tally)
+        root = self.pool.root(request.tenant)
+        sequence = Sequence(request.id, list(request.prompt), root, request.score_prompt)
+        self.jobs[request.id] = Job(sequence, reply, drafter)
+        self._planner.add(sequence)
+
+    def abort(self, request_id: int) -> None:
+        if job := self.jobs.pop(request_id, None):
+            self._planner.remove(job.sequence)
+
+    def step(self) -> list[Update]:
+        plan = self._planner.plan()
+        jobs = [self.jobs[sequence.id] for sequence in plan]
+        try:
+            if plan:
+                self._compute(plan)
+        except Exception as error:  # pages are published only once computed, so the cache is sound
+            for job in jobs:
+                job.reply.generation.error = error
+        updates = map(self._report, jobs)
+        return [u for u in updates if u.events or u.logprobs or u.tokens or u.end]
+
+    def _compute(self, plan: Plan) -> None:
+        drafts = self._draft(plan)
+        spans = [self._span(s, count, drafts.get(s, [])) for s, count in plan.items()]
+        started = time.perf_counter()
+        logits = self._model.forward(spans)
+        walks, row = [], 0
+        for (sequence, count), span in zip(plan.items(), spans, strict=True):
+            job, draft = self.jobs[sequence.id], drafts.get(sequence, [])
+            if sequence.uncached:
+                self._score_prompt(job, logits[row : row + span.outputs])
+            self._planner.advance(sequence, count)
+            row += span.outputs
+            if not sequence.pending:
+                walks.append(_Walk(job, row - len(draft) - 1, draft))
+        while walks:
+            walks = self._sample(logits, walks)
+        work = sum(self._costs.work(s.start, len(s.tokens), s.outputs) for s in spans)
+        self._costs.observe(work, time.perf_counter() - started)
+
+    def _span(self, sequence: Sequence, count: int, draft: list[int]) -> Span:
+        start = sequence.computed
+        outputs = count if sequence.uncached else (count == sequence.pending) + len(draft)
+        pages = [page.id for page in sequence.pages]
+        return Span(sequence.tokens[start : start + count] + draft, start, pages, outputs)
+
+    def _draft(self, plan: Plan) -> dict[Sequence, list[int]]:
+        guesses: dict[Sequence, tuple[int, list[Guess]]] = {}
+        for sequence, count in plan.items():
+            job = self.jobs[sequence.id]
+            if job.drafter and count == sequence.pending and not sequence.uncached:
+                generation = job.reply.generation
+                with isolated(generation):
+                    room = generation.sampling.max_tokens - len(generation.tokens) - 1
+                    guesses[sequence] = len(sequence.tokens), job.drafter.draft(room)
+        work = sum(self._costs.work(s.computed, count, 1) for s, count in plan.items())
+        rows = self._planner.max_rows - sum(plan.values())
+        busy = any(count > 1 for count in plan.values())
+        chosen = worthwhile(guesses, self._costs, work, rows, busy)
+        drafts = {s: d for s, d in chosen.items() if d and self._planner.reserve(s, len(d))}
+        self._drafted += sum(map(len, drafts.values()))
+        return drafts
+
+    def _score_prompt(self, job: Job, logits: Tensor) -> None:
+        """Row i predicts the token after position `computed + i`. Preemption may repeat rows."""
+        first, prompt = job.sequence.computed + 1, job.reply.request.prompt
+        if tokens := prompt[job.scored : first + len(logits)]:
+            rows = logits[job.scored - first :][: len(tokens)]
+            scores = score(rows, tokens, job.reply.request.logprobs or 0)
+            for token, own in zip(tokens, scores, strict=True):
+                job.reply.add_logprob(token, own)
+            job.scored += len(tokens)
+        job.sequence.uncached = job.scored < len(prompt)
+
+    def _sample(self, logits: Tensor, walks: list[_Walk]) -> list[_Walk]:
+        """One token for each walk. Returns those whose next guess was right."""
+        tokens = choose(logits[[w.row for w in walks]], [w.job.reply.generation for w in walks])
+        going_on = []
+        for walk, token in zip(walks, tokens, strict=True):
+            reply = walk.job.reply
+            if reply.generation.error:
+                continue
+            with isolated(reply.generation):
+                best = reply.request.logprobs
+                scores = None if best is None else score(logits[walk.row][None], [token], best)[0]
+                reply.add(token, scores)
+                if self._follow(walk.job) and walk.draft[:1] == [token]:
+                    self._planner.advance(walk.job.sequence, 1)
+                    self._accepted += 1
+                    going_on.append(_Walk(walk.job, walk.row + 1, walk.draft[1:]))
+        return going_on
+
+    def _follow(self, job: Job) -> bool:
+        """Brings the sequence into line with its reply. Returns whether it simply goes on."""
+        sequence, generation = job.sequence, job.reply.generation
+        if job.reply.ended:
+            return False
+        change = len(generation.prompt) + len(generation.tokens) - len(sequence.tokens)
+        if change == 1:
+            sequence.tokens.append(generation.tokens[-1])
+            if job.drafter:
+                job.drafter.observe(generation.tokens[-1])
+            return True
+        if change and job.drafter:
+            job.drafter.take_back(-change)
+        del sequence.tokens[len(sequence.tokens) + change :]
+        self._planner.requeue(sequence)
+        return False
+
+    def _report(self, job: Job) -> Update:
+        request_id = job.sequence.id
+        if error := job.reply.generation.error:
+            self.abort(request_id)
+            return Update(request_id, [], [], end=failure(error))
+        if job.reply.ended:
+            self.abort(request_id)
+            if job.drafter:
+                job.drafter.remember()
+        return job.reply.update(job.sequence.cached or 0)
+
+
+def failure(error: Exception) -> Failure:
+    if isinstance(error, GrammarError):
+        return Failure(f"The schemas in this request cannot be enforced: {error}", status=400)
+    log.error("A request failed", exc_info=error)
+    return Failure(f"Generation failed: {type(error).__name__}: {error}")
+
+
+def _measure(model: Model) -> StepCosts:
+    """A first estimate from two small passes, which no cache knows of and so cannot spoil one."""
+
+    def seconds(rows: int) -> float:
+        started = time.perf_counter()
+        model.forward([Span([0] * rows, 0, [0], 1)]).sum().item()
+        return time.perf_counter() - started
+
+    seconds(1)
+    floor = seconds(1)
+    # If a page of rows is still bound by memory, this errs high and the first prompt corrects it.
+    return StepCosts(model.attention_cost, model.output_cost, floor, seconds(PAGE_SIZE) / PAGE_SIZE)

@@ -1,0 +1,117 @@
+"""Decides which tokens of which sequences the next step computes. It holds no tensors."""
+
+from bisect import insort
+from operator import attrgetter
+
+from runtime.batch import PAGE_SIZE
+from scheduler.costs import StepCosts
+from scheduler.pages import PagePool, pages_for
+from scheduler.sequence import Sequence
+
+# How long a step may take: streams wait for it, and so do arrivals and aborts.
+STREAMING_STEP = 0.17
+QUIET_STEP = 0.5
+OLDEST_SHARE = 0.25  # of a step's prompt work, so that short prompts cannot starve a long one
+
+_by_age = attrgetter("id")
+Plan = dict[Sequence, int]  # how many tokens of each
+
+
+class Planner:
+    """Both lists are oldest first. A waiting sequence holds no pages; a running one has pages for
+    all its tokens. The oldest is never preempted, and the pool can hold it, so it always ends.
+    """
+
+    def __init__(self, pool: PagePool, costs: StepCosts, max_rows: int) -> None:
+        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []
+        self.preemptions = 0
+        self.max_rows = max_rows
+        self._pool = pool
+        self._costs = costs
+        self._max_running = max(1, max_rows // 3)
+
+    def add(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=_by_age)
+
+    def remove(self, sequence: Sequence) -> None:
+        (self.running if sequence.pages else self.waiting).remove(sequence)
+        self._pool.release(sequence.pages)
+        sequence.pages, sequence.computed = [], 0
+
+    def requeue(self, sequence: Sequence) -> None:
+        """It will take back from the cache whatever is still there, and recompute the rest."""
+        self.remove(sequence)
+        self.add(sequence)
+
+    def plan(self) -> Plan:
+        if not self._grow_running():
+            self._admit()
+        plan = {sequence: 1 for sequence in self.running if sequence.pending == 1}
+        self._add_prompts(plan, [sequence for sequence in self.running if sequence.pending > 1])
+        return plan
+
+    def reserve(self, sequence: Sequence, extra: int) -> bool:
+        """Pages for its tokens and `extra` more, if they can be had without preempting."""
+        missing = pages_for(len(sequence.tokens) + extra) - len(sequence.pages)
+        if missing > self._pool.available:
+            return False
+        sequence.pages += (self._pool.allocate() for _ in range(missing))
+        return True
+
+    def advance(self, sequence: Sequence, count: int) -> None:
+        span = range(sequence.computed, sequence.computed + count)
+        self._pool.publish(sequence.root, sequence.pages, sequence.tokens, span)
+        sequence.computed = span.stop
+
+    def _grow_running(self) -> bool:
+        """Whether anything had to be preempted."""
+        before = self.preemptions
+        for sequence in list(self.running):
+            while sequence.pages and not self.reserve(sequence, 0):
+                self.requeue(self.running[-1])
+                self.preemptions += 1
+        return self.preemptions > before
+
+    def _admit(self) -> None:
+        for sequence in list(self.waiting):
+            if len(self.running) >= self._max_running:
+                return
+            reusable = [] if sequence.uncached else sequence.tokens[:-1]  # the last gives logits
+            path, cached = self._pool.match(sequence.root, reusable)
+            if cached + PAGE_SIZE <= len(reusable) and self._is_coming(
+                sequence, cached + PAGE_SIZE
+            ):
+                continue
+            if not (pages := self._pool.claim(path, cached, len(sequence.tokens))):
+                return  # those behind it wait too, or it might never find room
+            sequence.pages, sequence.computed = pages, cached
+            sequence.cached = cached if sequence.cached is None else sequence.cached
+            self.waiting.remove(sequence)
+            insort(self.running, sequence, key=_by_age)
+
+    def _is_coming(self, sequence: Sequence, length: int) -> bool:
+        """Whether another sequence is about to compute this much of its start."""
+        return any(
+            other.root is sequence.root
+            and other.computed < length
+            and other.tokens[:length] == sequence.tokens[:length]
+            for other in self.running
+        )
+
+    def _add_prompts(self, plan: Plan, prompts: list[Sequence]) -> None:
+        """Fills the step's time with chunks of prompts, shortest first."""
+        costs = self._costs
+        streams = sum(costs.work(sequence.computed, 1, 1) for sequence in plan)
+        # On a slow device a step must be longer, or reading the weights would be all that it does.
+        seconds = max(STREAMING_STEP if plan else QUIET_STEP, 2 * costs.seconds(streams))
+        work, rows = seconds / costs.per_row - streams, self.max_rows - len(plan)
+        turns = [(sequence, OLDEST_SHARE) for sequence in prompts[:1]]
+        turns += [(sequence, 1) for sequence in sorted(prompts, key=attrgetter("pending"))]
+        for sequence, share in turns:
+            done = plan.get(sequence, 0)
+            start = sequence.computed + done
+            count = min(costs.rows_within(start, work * share), int(rows * share))
+            if (count := min(max(count, share < 1), sequence.pending - done)) > 0:
+                plan[sequence] = done + count
+                work, rows = work - costs.work(start, count, 0), rows - count

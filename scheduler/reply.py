@@ -1,0 +1,147 @@
+"""Turns one request's sampled tokens into events, and decides when it is finished."""
+
+from typing import Literal
+
+from logits.choice import Scores
+from logits.generation import Generation
+from logits.guide import Guide
+from logits.steering import Steering
+from parsers.events import Call, CallEnd, CallStart, Content, Event
+from parsers.parser import Parser
+from parsers.prose import Prose
+from parsers.shapes import Format
+from parsers.transitions import Phase
+from parsers.vocabulary import Vocabulary
+from parsers.writer import write_calls
+from scheduler.messages import Failure, Finish, Logprob, Request, Update
+
+PLAIN_TEXT = Format("text", (), None)
+
+
+class Reply:
+    def __init__(self, request: Request, vocabulary: Vocabulary, guide: Guide | None) -> None:
+        format = vocabulary.format if request.phase else PLAIN_TEXT
+        parser = Parser(
+            format,
+            request.tools,
+            request.phase,
+            tokens=vocabulary.markers,
+            vet=self._fits_grammar if guide else None,
+            structured=request.json_answer,
+        )
+        self.request = request
+        self.generation = Generation(
+            vocabulary,
+            request.prompt,
+            request.sampling,
+            parser,
+            vocabulary.decoder(first_word=request.phase is not None),
+            Steering(vocabulary, request.reins, request.sampling, list(request.tools)),
+            guide,
+            free_text=not (request.must_call or request.json_answer),
+        )
+        self.ended: Literal["stop", "length", "tool_calls"] | None = None
+        self._prose = Prose(format, request.stops, may_call=bool(request.tools))
+        self._read = 0  # tokens given to the parser; a guard may be holding later ones
+        self._reported = 0
+        self._unread_scores: list[Scores | None] = []
+        self._reasoning_tokens = 0
+        self._called = False
+        self._events: list[Event] = []
+        self._logprobs: list[Logprob] = []
+
+    def add(self, token: int, scores: Scores | None) -> None:
+        """Afterwards `generation.tokens` is one longer, unless a guard has taken some back."""
+        generation, sampling = self.generation, self.request.sampling
+        if not sampling.max_tokens:  # only the prompt's logprobs were wanted
+            self._end("length")
+            return
+        generation.append(token)
+        self._unread_scores.append(scores)
+        if token in generation.vocabulary.ends and not sampling.ignore_eos:
+            self._read_to(len(generation.tokens) - 1)
+            self._end("stop")
+            return
+        self._read_to(self._cleared())
+        if self._prose.stop is not None or (generation.guide and generation.guide.complete):
+            self._read_to(len(generation.tokens))
+            self._end("stop")
+        elif len(generation.tokens) >= sampling.max_tokens:
+            self._read_to(len(generation.tokens))
+            self._end("length")
+
+    def add_logprob(self, token: int, scores: Scores) -> None:
+        pieces = self.generation.vocabulary.bytes
+        best = [(pieces[other], logprob) for other, logprob in scores.best[: self.request.logprobs]]
+        self._logprobs.append(Logprob(pieces[token], scores.logprob, best))
+
+    def update(self, cached: int) -> Update:
+        """What has happened since the last one."""
+        generation = self.generation
+        end: Finish | Failure | None = None
+        if self.ended:
+            interventions = list(generation.steering.interventions.values())
+            counts = cached, len(generation.tokens), self._reasoning_tokens
+            end = Finish(self.ended, self._prose.stop, *counts, interventions)
+        written = len(generation.tokens) if self.ended else self._read
+        update = Update(
+            self.request.id, self._events, self._logprobs, written - self._reported, end
+        )
+        self._events, self._logprobs, self._reported = [], [], written
+        return update
+
+    def _cleared(self) -> int:
+        """How many tokens the guards let the parser see. Takes back a marker that they catch."""
+        generation, steering = self.generation, self.generation.steering
+        tokens = generation.tokens
+        position, guard = steering.guards.review(generation.phase, tokens, self._read)
+        if guard and guard.report:
+            steering.report(*guard.report)
+        if guard and not guard.enforced:
+            return len(tokens)
+        if guard:
+            steering.guards.retry(position, tokens[position], guard)
+            generation.truncate(position)
+            del self._unread_scores[position - self._read :]
+        return position
+
+    def _read_to(self, position: int) -> None:
+        generation = self.generation
+        for token in generation.tokens[self._read : position]:
+            if self._prose.stop is not None:
+                return
+            self._read += 1
+            if scores := self._unread_scores.pop(0):
+                self.add_logprob(token, scores)
+            was_thinking = generation.phase is Phase.THINKING
+            events = generation.parser.feed(generation.decoder.decode(token))
+            if was_thinking:
+                generation.steering.note_thought(token)
+            self._show(events)
+            if was_thinking or generation.phase is Phase.THINKING:
+                self._reasoning_tokens += 1
+                self._prose.after_marker()
+
+    def _show(self, events: list[Event], last: bool = False) -> None:
+        stoppable = self._read > self.request.sampling.min_tokens
+        for event in self._prose.tidy(events, stoppable=stoppable, last=last):
+            self._called = self._called or isinstance(event, CallEnd)
+            if isinstance(event, Content | CallStart):
+                self.generation.steering.owes_answer = False
+            self._events.append(event)
+
+    def _end(self, reason: Literal["stop", "length"]) -> None:
+        parser = self.generation.parser
+        rest = parser.feed(self.generation.decoder.flush())
+        self._show(rest + parser.finish(cut=reason == "length"), last=True)
+        stopped = reason == "stop" or self._prose.stop is not None
+        self.ended = ("tool_calls" if self._called else "stop") if stopped else "length"
+
+    def _fits_grammar(self, name: str, arguments: str) -> bool:
+        """Where calls have no opener, one in an unusual shape can get past the grammar."""
+        vocabulary, guide = self.generation.vocabulary, self.generation.guide
+        assert guide
+        text = write_calls(vocabulary.format, [Call(name, arguments)])
+        if self.request.phase is Phase.THINKING and vocabulary.format.thinking:
+            text = vocabulary.format.thinking.closer + text
+        return guide.allows_reply(vocabulary.encode(text))

@@ -1,0 +1,1 @@
+"""HTTP, API dialects, prompt rendering, the loop detector and the command line."""

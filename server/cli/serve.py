@@ -1,0 +1,167 @@
+"""`reins serve`: its flags."""
+
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from server.cli.common import FormatName, fail
+
+
+def _flag(name: str, help: str, **more: Any) -> Any:
+    return typer.Option(envvar=f"REINS_{name}", help=help, **more)
+
+
+def _size(text: str) -> int:
+    if not (found := re.fullmatch(r"(?i)\s*(\d+\.?\d*)\s*(?:([kmgt])i?)?b?\s*", text)) or not float(
+        found[1]
+    ):
+        raise typer.BadParameter("give a size such as 512M or 4GiB")
+    return int(float(found[1]) * 1024 ** " kmgt".index((found[2] or " ").lower()))
+
+
+def serve(
+    model: Annotated[str, typer.Argument(envvar="REINS_MODEL", help="A hub id or a folder.")],
+    host: Annotated[
+        str, _flag("HOST", "Beyond loopback, needs --api-key or --allow-no-api-key.")
+    ] = "127.0.0.1",
+    port: Annotated[int, _flag("PORT", "0 takes any free port.", min=0, max=65535)] = 8000,
+    device: Annotated[str, _flag("DEVICE", "auto, cpu, cuda or cuda:N.")] = "auto",
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"],
+        _flag("DTYPE", "auto is the checkpoint's."),
+    ] = "auto",
+    max_model_len: Annotated[
+        int | None, _flag("MAX_MODEL_LEN", "Tokens of prompt and reply.", min=2)
+    ] = None,
+    kv_cache_memory: Annotated[
+        int | None,
+        _flag(
+            "KV_CACHE_MEMORY", "Such as 4G; else from free memory.", parser=_size, metavar="SIZE"
+        ),
+    ] = None,
+    threads: Annotated[
+        int | None, _flag("THREADS", "For the CPU kernels; else one a core.", min=1)
+    ] = None,
+    drafts: Annotated[
+        bool, _flag("DRAFTS", "Compute likely tokens ahead. Replies are the same.")
+    ] = True,
+    format: Annotated[
+        FormatName | None, _flag("FORMAT", "Else recognised from the template.", metavar="ID")
+    ] = None,
+    chat_template: Annotated[
+        Path | None, _flag("CHAT_TEMPLATE", "A Jinja file to use in place of the model's.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, _flag("TRUST_REMOTE_CODE", "Run the checkpoint's own Python.")
+    ] = False,
+    served_model_name: Annotated[
+        str | None, _flag("SERVED_MODEL_NAME", "The name in /v1/models.")
+    ] = None,
+    steering: Annotated[
+        Literal["off", "observe", "enforce"], _flag("STEERING", "A request may choose otherwise.")
+    ] = "enforce",
+    loop_bias: Annotated[
+        float, _flag("LOOP_BIAS", "Taken from an opener's logit in a tool loop.", min=0, max=100)
+    ] = 12.0,
+    api_key: Annotated[
+        list[str] | None, _flag("API_KEY", "Repeat it, or use commas, for several.")
+    ] = None,
+    allow_no_api_key: Annotated[
+        bool, _flag("ALLOW_NO_API_KEY", "Listen beyond loopback with no key.")
+    ] = False,
+    allow_origin: Annotated[
+        list[str] | None, _flag("ALLOW_ORIGIN", "A web origin that may call, or *.")
+    ] = None,
+    max_queue: Annotated[
+        int, _flag("MAX_QUEUE", "Waiting sequences; more get a 429.", min=1)
+    ] = 512,
+    keep_alive: Annotated[
+        float, _flag("KEEP_ALIVE", "Seconds between a silent stream's empty events.", min=0.01)
+    ] = 10,
+    grace_period: Annotated[
+        float, _flag("GRACE_PERIOD", "Seconds to finish requests after SIGTERM.", min=0)
+    ] = 25,
+    stall_timeout: Annotated[
+        float, _flag("STALL_TIMEOUT", "Seconds before a silent engine counts as dead.", min=1)
+    ] = 60,
+    log_format: Annotated[
+        Literal["text", "json"], _flag("LOG_FORMAT", "Of the line for each request.")
+    ] = "text",
+) -> None:
+    """Serve a model."""
+    import asyncio
+
+    from scheduler.client import EngineClient, EngineError
+    from scheduler.messages import Load, Mode, ModelOptions
+    from server.download import locate
+    from server.errors import StartError
+    from server.listener import bind, is_loopback
+    from server.logs import configure_logs
+    from server.settings import Settings
+
+    keys = _split(api_key)
+    if api_key and not keys:
+        fail("--api-key is empty. Give a key, or leave the flag out.")
+    if not (keys or allow_no_api_key or is_loopback(host)):
+        fail(
+            f"Anyone who can reach {host} could use this server. Pass --api-key or --allow-no-api-key."
+        )
+    names = (served_model_name,) if served_model_name else _names(model)
+    origins = tuple(origin.rstrip("/") for origin in _split(allow_origin))
+    settings = Settings(
+        names,
+        keys,
+        origins,
+        is_loopback(host),
+        Mode(steering),
+        loop_bias,
+        max_queue,
+        grace_period,
+        keep_alive,
+    )
+    configure_logs(as_json=log_format == "json")
+    _prepare_process(trust_remote_code)
+    try:
+        listener = bind(host, port)
+        folder = locate(model, trust_remote_code)
+        options = ModelOptions(folder, device, dtype, max_model_len, kv_cache_memory, threads)
+        with EngineClient(Load(options, drafts), stall_timeout) as engine:
+            # Imported only now, while the engine is importing torch on another core.
+            from server.launch import run
+            from server.prompt.language import read_text
+
+            text = read_text(folder, format, chat_template, trust_remote_code)
+            raise typer.Exit(asyncio.run(run(engine, text, listener, settings)))
+    except (StartError, EngineError) as error:
+        fail(error)
+
+
+def _split(values: list[str] | None) -> tuple[str, ...]:
+    return tuple(
+        part.strip() for value in values or () for part in value.split(",") if part.strip()
+    )
+
+
+def _names(model: str) -> tuple[str, ...]:
+    """One without a slash comes first: the Agents SDK takes what is before one for a provider."""
+    return (
+        (Path(model).resolve().name,)
+        if Path(model).is_dir()
+        else (*{model.rpartition("/")[2]: 0, model: 0},)
+    )
+
+
+def _prepare_process(remote_code: bool) -> None:
+    for stop in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(stop, lambda *_: sys.exit(0))
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if not remote_code:
+        # This process only tokenises. transformers would import torch anyway: 2 s and 200 MB.
+        sys.modules["torch"] = None  # type: ignore[assignment]

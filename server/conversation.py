@@ -1,0 +1,115 @@
+"""The one form that every API's request is translated into."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from parsers import schemas
+from parsers.patterns import NAME_CHARACTERS
+from parsers.schemas import Schema, SchemaError, Tool
+from server import limits
+from server.errors import ApiError
+
+Role = Literal["system", "user", "assistant", "tool"]
+ANY_OBJECT = {"type": "object"}
+NO_PARAMETERS = {"type": "object", "properties": {}}
+_NAME = re.compile(f"{NAME_CHARACTERS}{{1,{limits.TOOL_NAME}}}")
+
+
+class PastCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str  # as the client sent them, which need not be JSON
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[PastCall, ...] = ()
+    call_id: str = ""  # of the call that a tool message answers
+    name: str = ""
+
+
+class ToolChoice(NamedTuple):
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: tuple[str, ...] | None = None  # the tools that may be called, if not all
+    single: bool = False  # naming one tool asks for one call
+
+
+class Answer(NamedTuple):
+    """The content must be JSON that fits."""
+
+    schema: Schema
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    choice: ToolChoice = ToolChoice()
+    parallel: bool = True
+    answer: Answer | None = None
+    effort: str | float | None = None
+    thinking: bool | None = None  # None leaves it to the template
+    continued: bool = False  # the reply goes on from the last message
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        mode, names, _ = self.choice
+        return [t for t in self.tools if mode != "none" and (names is None or t.name in names)]
+
+    def check(self) -> None:
+        if not 0 < len(self.messages) <= limits.MESSAGES:
+            raise ApiError(f"`messages`: there must be 1 to {limits.MESSAGES} of them.", "messages")
+        if len(self.tools) > limits.TOOLS:
+            raise ApiError(f"`tools`: there may be {limits.TOOLS} at most.", "tools")
+        if len(json.dumps([[t.parameters for t in self.tools], self.answer])) > limits.SCHEMA_BYTES:
+            raise ApiError(
+                f"The schemas are larger than {limits.SCHEMA_BYTES} bytes in all.", "tools"
+            )
+        self._check_tools()
+        if self.answer:
+            _check_schema(
+                self.answer.schema, "The schema of the response format", "response_format"
+            )
+        if self.continued and (self.answer or self.choice.mode == "required"):
+            raise ApiError(
+                "A final assistant message cannot be continued under a schema.", "messages"
+            )
+
+    def _check_tools(self) -> None:
+        names: set[str] = set()
+        for tool in self.tools:
+            if not _NAME.fullmatch(tool.name) or not tool.name.isprintable():
+                raise ApiError(
+                    f"`tools`: the name {tool.name!r:.200} must have 1 to {limits.TOOL_NAME} "
+                    "characters, with no spaces, quotes, brackets or any of = , ; \\",
+                    "tools",
+                )
+            if tool.name in names:
+                raise ApiError(f"`tools`: two are called `{tool.name}`.", "tools")
+            names.add(tool.name)
+            _check_schema(tool.parameters, f"The schema of tool `{tool.name}`", "tools")
+        if missing := [name for name in self.choice.names or () if name not in names]:
+            raise ApiError(
+                f"`tool_choice` names {missing[0]!r:.200}, which is not in `tools`.", "tool_choice"
+            )
+        if self.choice.mode == "required" and not self.callable_tools:
+            raise ApiError(
+                "`tool_choice` requires a call, but there are no `tools`.", "tool_choice"
+            )
+
+
+def _check_schema(schema: Schema, subject: str, param: str) -> None:
+    try:
+        schemas.check(schema)
+    except SchemaError as error:
+        raise ApiError(f"{subject} is invalid: {error}.", param) from error
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

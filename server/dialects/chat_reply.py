@@ -1,0 +1,134 @@
+"""The reply of /v1/chat/completions."""
+
+from collections.abc import Iterator
+
+from parsers.events import CallArguments, CallStart, Content, Event, Reasoning, fold
+from scheduler.messages import Logprob, Request, Update
+from server.dialects.chat_request import ChatRequest
+from server.dialects.writer import Choice, Json, Writer, logprob_entries
+from server.prompt.call_ids import CallIds
+
+
+def usage(choices: list[Choice], each: int) -> Json:
+    """`each` choices in a row share a prompt, which counts once."""
+    prompt = sum(len(choice.request.prompt) for choice in choices[::each])
+    completion = sum(choice.ending.completion_tokens for choice in choices)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {
+            "cached_tokens": sum(c.ending.cached_tokens for c in choices[::each])
+        },
+        "completion_tokens_details": {
+            "reasoning_tokens": sum(c.ending.reasoning_tokens for c in choices)
+        },
+    }
+
+
+class ChatWriter(Writer):
+    id_prefix = "chatcmpl-"
+
+    def __init__(
+        self, model: str, requests: list[Request], body: ChatRequest, ids: CallIds
+    ) -> None:
+        super().__init__(model, requests)
+        self._body = body
+        self._ids = ids
+
+    def opening(self) -> Iterator[Json]:
+        for index in range(len(self.choices)):
+            yield self._chunk(index, {"role": "assistant", "content": ""})
+
+    def chunks(self, index: int, update: Update) -> Iterator[Json]:
+        deltas = [delta for event in update.events if (delta := self._delta(event))]
+        logprobs = update.logprobs
+        for delta in deltas or [{}] * bool(logprobs):
+            yield self._chunk(index, delta, logprobs)
+            logprobs = []
+        if (choice := self.choices[index]).finish:
+            yield self._chunk(index, {}, reason=self._reason(choice)) | self._notes(index)
+
+    def keep_alive(self) -> Json:
+        return self._chunk(
+            next(i for i, choice in enumerate(self.choices) if not choice.finish), {}
+        )
+
+    def closing(self) -> Iterator[Json]:
+        if self._body.stream_options.include_usage:
+            totals = {"choices": [], "usage": usage(self.choices, len(self.choices))}
+            yield self._head("chat.completion.chunk") | totals | self._notes()
+
+    def whole(self) -> Json:
+        choices = [
+            {
+                "index": index,
+                "message": self._message(choice),
+                "logprobs": self._logprobs(choice.logprobs),
+                "finish_reason": self._reason(choice),
+            }
+            for index, choice in enumerate(self.choices)
+        ]
+        totals = {"choices": choices, "usage": usage(self.choices, len(self.choices))}
+        return self._head("chat.completion") | totals | self._notes()
+
+    def _head(self, kind: str) -> Json:
+        return {"id": self.id, "object": kind, "created": self.created, "model": self.model}
+
+    def _chunk(
+        self,
+        index: int,
+        delta: Json,
+        logprobs: list[Logprob] | None = None,
+        reason: str | None = None,
+    ) -> Json:
+        scores = self._logprobs(logprobs) if logprobs else None
+        choice = {"index": index, "delta": delta, "logprobs": scores, "finish_reason": reason}
+        return self._head("chat.completion.chunk") | {"choices": [choice]}
+
+    def _notes(self, only: int | None = None) -> Json:
+        notes: Json = {}
+        for index in range(len(self.choices)) if only is None else [only]:
+            for field, entries in self.choices[index].notes().items():
+                notes.setdefault(field, []).extend(entry | {"choice": index} for entry in entries)
+        return notes
+
+    def _logprobs(self, logprobs: list[Logprob]) -> Json | None:
+        wanted = self.choices[0].request.logprobs is not None
+        return {"content": logprob_entries(logprobs), "refusal": None} if wanted else None
+
+    def _reason(self, choice: Choice) -> str:
+        reason = choice.ending.reason
+        return "function_call" if self._body.legacy and reason == "tool_calls" else reason
+
+    def _delta(self, event: Event) -> Json | None:
+        match event:
+            case Content(text):
+                return {"content": text}
+            case Reasoning(text):
+                return {"reasoning": text}
+            case CallStart(index, name):
+                call = {"index": index} | self._call(index, name, "")
+            case CallArguments(index, text):
+                call = {"index": index, "function": {"arguments": text}}
+            case _:
+                return None
+        return {"function_call": call["function"]} if self._body.legacy else {"tool_calls": [call]}
+
+    def _call(self, index: int, name: str, arguments: str) -> Json:
+        function = {"name": name, "arguments": arguments}
+        return {"id": self._ids.new(name, index), "type": "function", "function": function}
+
+    def _message(self, choice: Choice) -> Json:
+        turn = fold(choice.events)
+        content = turn.content or (None if turn.calls else "")
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        if turn.reasoning:
+            message["reasoning"] = turn.reasoning
+        if calls := [self._call(i, call.name, call.arguments) for i, call in enumerate(turn.calls)]:
+            message |= (
+                {"function_call": calls[0]["function"]}
+                if self._body.legacy
+                else {"tool_calls": calls}
+            )
+        return message

@@ -1,0 +1,65 @@
+"""Errors for clients, in the shape of the API that they called, and errors for the operator."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
+
+class StartError(Exception):
+    """The server cannot start. The message is one line that says what to do."""
+
+
+class ApiError(HTTPException):
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        *,
+        status: int = 400,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(status, message, headers)
+        self.param = param
+        self.code = code
+
+    def for_openai(self) -> dict[str, Any]:
+        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status_code)
+        kind = kind or ("server_error" if self.status_code >= 500 else "invalid_request_error")
+        return {
+            "error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
+        }
+
+    def for_anthropic(self) -> dict[str, Any]:
+        usual = "api_error" if self.status_code >= 500 else "invalid_request_error"
+        error = {"type": _ANTHROPIC_TYPES.get(self.status_code, usual), "message": self.detail}
+        return {
+            "type": "error",
+            "error": error | ({"details": {"error_code": self.code}} if self.code else {}),
+        }
+
+    def for_path(self, path: str) -> dict[str, Any]:
+        return self.for_anthropic() if path.startswith("/v1/messages") else self.for_openai()
+
+
+def too_long(limit: int, count: str) -> ApiError:
+    """Each of several clients recognises an overflow by a different part of these words."""
+    return ApiError(
+        f"This model's maximum context length is {limit} tokens. "
+        f"Your prompt is too long: it has {count} tokens and exceeds the context window.",
+        "messages",
+        code="context_length_exceeded",
+    )
+
+
+def unsupported(field: str, what: str) -> ApiError:
+    return ApiError(f"`{field}`: {what} is not supported by this server.", field)

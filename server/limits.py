@@ -1,0 +1,19 @@
+"""What one request may ask. docs/operations.md states the same figures."""
+
+BODY_BYTES = 16 << 20
+BODY_SECONDS = 60
+JSON_DEPTH = 64
+JSON_VALUES = 500_000
+MESSAGES = 10_000
+TOOLS = 512
+TOOL_NAME = 128
+SCHEMA_BYTES = 2 << 20  # all of a request's schemas together
+CHOICES = 128  # n, times the prompts of a completion
+STOPS = 64
+STOP_LENGTH = 1024
+LOGIT_BIASES = 1024
+TOP_LOGPROBS = 20
+# A client that stops reading
+SEND_SECONDS = 30
+UNSENT_UPDATES = 4096  # for each choice
+STORED_RESPONSE_BYTES = 256 << 20

@@ -1,0 +1,29 @@
+"""Log lines, as text or as JSON. A record's `fields` are its figures; none holds a request's text."""
+
+import json
+import logging
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__("%(asctime)s %(message)s")
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        fields = getattr(record, "fields", {})
+        if not self._as_json:
+            return " ".join([super().format(record), *(f"{k}={v}" for k, v in fields.items())])
+        line = {
+            "time": round(record.created, 3),
+            "level": record.levelname,
+            "message": record.getMessage(),
+        }
+        trace = {"exception": self.formatException(record.exc_info)} if record.exc_info else {}
+        return json.dumps(line | fields | trace)
+
+
+def configure_logs(as_json: bool) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(as_json))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.getLogger("reins").setLevel(logging.INFO)

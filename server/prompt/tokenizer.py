@@ -1,0 +1,118 @@
+"""Tokenises a prompt so that only the template, and never the request, can write a control token.
+
+Before rendering, `defuse` breaks each marker in the request's text with a secret. What is still
+whole after rendering came from the template. If anything was broken, those whole markers are
+renamed to secret names that only a second tokenizer knows, and the broken ones are mended.
+"""
+
+import re
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from server.errors import too_long
+
+EXACT_COUNT = 400_000  # characters; a longer prompt that overflows has its tokens estimated
+_TAG_LIKE = re.compile(r"[<\[\]◁].+[>\[\]▷]")
+
+
+class PromptTokenizer:
+    def __init__(self, tokenizer: Tokenizer, template: str, markers: Iterable[str]) -> None:
+        """`markers` are the format's, whether or not they are tokens."""
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self.plain = tokenizer
+        self._secret = f"Q{secrets.token_hex(8)}Q"
+        markers = set(markers)
+        added = tokenizer.get_added_tokens_decoder()
+        # Some vocabularies add runs of spaces or HTML tags, which are text like any other.
+        controls = {
+            token.content
+            for token in added.values()
+            if token.special
+            or token.content in markers
+            or (
+                _TAG_LIKE.fullmatch(text := token.content)
+                and (text in template or {*"|｜"} & {*text})
+            )
+        }
+        self._aliases = {
+            text: f"\x00{self._secret[::-1]}{i}\x00" for i, text in enumerate(controls)
+        }
+        self._controls = _any_of(controls)
+        self._fragile = _any_of(text for text in controls | markers if len(text) > 1)
+        self._guarded = Tokenizer(tokenizer.model)
+        self._guarded.normalizer = tokenizer.normalizer
+        self._guarded.pre_tokenizer = tokenizer.pre_tokenizer
+        names = {
+            id_: self._aliases.get(token.content, token.content) for id_, token in added.items()
+        }
+        self._guarded.add_tokens(
+            [_renamed(token, names[id_], controls) for id_, token in added.items()]
+        )
+        self._real_ids = {self._guarded.token_to_id(name): id_ for id_, name in names.items()}
+
+    def defuse(self, value: Any) -> Any:
+        """Any JSON value, with the markers in its strings and keys broken."""
+        if isinstance(value, str):
+            pieces, start = [], 0
+            while found := self._fragile.search(value, start):  # markers may overlap
+                pieces.append(value[start : found.start() + 1])
+                start = found.start() + 1
+            return self._secret.join([*pieces, value[start:]])
+        if isinstance(value, dict):
+            return {self.defuse(key): self.defuse(item) for key, item in value.items()}
+        return [self.defuse(item) for item in value] if isinstance(value, list) else value
+
+    def mend(self, text: str) -> str:
+        return text.replace(self._secret, "")
+
+    def encode(
+        self, rendered: str, limit: int | None, *, add_special_tokens: bool = False
+    ) -> list[int]:
+        """Raises if the prompt leaves no room under `limit` for a reply."""
+        size = max(EXACT_COUNT, 4 * (limit or 0))
+        while limit and len(rendered) > size:
+            if (count := len(self._encode(rendered[:size], False))) > limit + 16:
+                raise too_long(limit, f"about {count * len(rendered) // size}")
+            size *= 2
+        ids = self._encode(rendered, add_special_tokens)
+        if limit and len(ids) >= limit:
+            raise too_long(limit, str(len(ids)))
+        return ids
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self.plain.decode_batch([tokens], skip_special_tokens=False)[0])
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch call is the one that lets go of the GIL.
+        if self._secret not in text:
+            (encoding,) = self.plain.encode_batch_fast(
+                [text], add_special_tokens=add_special_tokens
+            )
+            return list(encoding.ids)
+        text = self._controls.sub(lambda found: self._aliases[found[0]], text)
+        (encoding,) = self._guarded.encode_batch_fast([self.mend(text)])
+        return [self._real_ids.get(id_, id_) for id_ in encoding.ids]
+
+
+def _renamed(token: AddedToken, name: str, controls: set[str]) -> AddedToken:
+    normalized = token.normalized and token.content not in controls
+    return AddedToken(name, lstrip=token.lstrip, rstrip=token.rstrip, normalized=normalized)
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Branches by character, so that thousands of reserved tokens cost no more than a few."""
+
+    def branch(rests: list[str]) -> str:
+        groups: dict[str, list[str]] = {}
+        for rest in filter(None, rests):
+            groups.setdefault(rest[0], []).append(rest[1:])
+        options = [re.escape(first) + branch(others) for first, others in groups.items()]
+        if len(options) == 1 and "" not in rests:
+            return options[0]
+        return f"(?:{'|'.join(options)})" + "?" * ("" in rests) if options else ""
+
+    return re.compile(branch(list(texts)) or "(?!)")
