@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from logits.device import take, upload
 from logits.generation import Generation
 from logits.processors import CHAIN, grammar_mask, isolated
 from logits.sampler import NO_TOKEN, sample, uniform
@@ -19,20 +19,29 @@ class Scores(NamedTuple):
     best: list[tuple[int, float]]
 
 
-def choose(logits: Tensor, generations: Sequence[Generation]) -> list[int]:
-    """Overwrites `logits`. A token has been given to its grammar; a failure is in `error`."""
-    for processor in CHAIN:
-        processor(logits, generations)
+def choose(raw: Tensor, rows: Sequence[int], generations: Sequence[Generation]) -> list[int]:
+    """Each token has been given to its reply's grammar. A failure is in the reply's `error`."""
+    try:
+        logits = take(raw, rows)
+        for processor in CHAIN:
+            processor(logits, generations)
+    except Exception as error:  # a processor takes the whole batch, so find whose row it failed on
+        if len(rows) > 1:
+            return [choose(raw, [r], [g])[0] for r, g in zip(rows, generations, strict=True)]
+        generations[0].error = error
+        return [NO_TOKEN]
     tokens = _sample(logits, generations, attempt=0)
     refused = []
     for row, generation in enumerate(generations):
+        if generation.error:
+            continue
         with isolated(generation):
             tokens[row] = _steer(generation, tokens[row])
             if not _accept(generation, tokens[row]):
                 refused.append(row)
     if refused:
         grammar_mask(logits, generations, refused)
-        again = _sample(logits[refused], [generations[row] for row in refused], attempt=1)
+        again = _sample(take(logits, refused), [generations[row] for row in refused], attempt=1)
         for row, token in zip(refused, again, strict=True):
             with isolated(generation := generations[row]):
                 tokens[row] = token
@@ -69,7 +78,7 @@ def _accept(generation: Generation, token: int) -> bool:
 def score(logits: Tensor, tokens: Sequence[int], best: int) -> list[Scores]:
     """The model's own log-probabilities: of `tokens`, and of each row's `best` likeliest."""
     logprobs = logits.log_softmax(dim=-1).clamp_(min=LOWEST_LOGPROB)
-    chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0]
+    chosen = logprobs.gather(1, upload(tokens, logits)[:, None])[:, 0]
     values, ids = logprobs.topk(min(best, logits.shape[1]))
     rows = zip(chosen.tolist(), ids.tolist(), values.tolist(), strict=True)
     return [Scores(own, list(zip(*top, strict=True))) for own, *top in rows]

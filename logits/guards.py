@@ -27,7 +27,7 @@ class Guard:
 
 def call_openers(format: Format, tools: Sequence[str]) -> tuple[str, ...]:
     if format.messages and (routing := format.messages.routing):
-        return tuple(f"to={name}" for name in ([routing.prefix] if routing.prefix else tools))
+        return tuple(f" to={name}" for name in ([routing.prefix] if routing.prefix else tools))
     return tuple(frame.opener for frame in format.frames if frame.opener)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from logits.device import take, upload
 from logits.generation import Generation
 from parsers.transitions import Phase
 
@@ -26,16 +27,15 @@ def isolated(generation: Generation) -> Iterator[None]:
 def add_to(logits: Tensor, changes: Iterable[tuple[int, int, float]]) -> None:
     """Applies (row, token, amount) changes, all in one operation."""
     if columns := list(zip(*changes, strict=True)):
-        rows, tokens = torch.tensor(columns[:2], device=logits.device)
-        logits.index_put_((rows, tokens), logits.new_tensor(columns[2]), accumulate=True)
+        rows, tokens = upload(columns[:2], logits)
+        logits.index_put_((rows, tokens), upload(columns[2], logits, logits.dtype), accumulate=True)
 
 
 def repetition_penalty(logits: Tensor, generations: Sequence[Generation]) -> None:
     for row, generation in enumerate(generations):
         if (penalty := generation.sampling.repetition_penalty) != 1:
             written = np.fromiter(generation.counts, np.int64)
-            seen = torch.from_numpy(np.concatenate([generation.prompt_vocabulary, written]))
-            seen = seen.to(logits.device)
+            seen = upload(np.concatenate([generation.prompt_vocabulary, written]), logits)
             values = logits[row, seen]
             logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
 
@@ -94,18 +94,18 @@ def grammar_mask(logits: Tensor, generations: Sequence[Generation], rows: Sequen
         with isolated(generation):
             assert generation.guide
             flags[:] = generation.guide.allowed(generation.phase is Phase.CALL)
-    mask = torch.from_numpy(allowed).to(logits.device)
-    logits[list(rows)] = logits[list(rows)].where(mask, -math.inf)
+    masked = take(logits, rows).where(upload(allowed, logits, torch.bool), -math.inf)
+    logits.index_copy_(0, upload(rows, logits), masked)
 
 
-def mask_sampled_structure(logits: Tensor, generations: Sequence[Generation]) -> None:
-    """top_k and top_p must see only what the grammar allows. A greedy row, or one in free text,
-    is cheaper checked afterwards: see `choose`.
+def mask_structure(logits: Tensor, generations: Sequence[Generation]) -> None:
+    """top_k and top_p must see only what the grammar allows. A row in free text is cheaper checked
+    afterwards (see `choose`), and so is a greedy one, unless a GPU's pass hides the mask's cost.
     """
     rows = [
         row
         for row, g in enumerate(generations)
-        if g.guide and not g.sampling.greedy
+        if g.guide and not (g.sampling.greedy and logits.is_cpu)
         if g.phase is Phase.CALL or (g.phase is not Phase.THINKING and not g.free_text)
     ]
     if rows:
@@ -117,6 +117,6 @@ CHAIN: tuple[Processor, ...] = (
     count_penalties,
     logit_bias,
     no_early_end,
-    guard_markers,
-    mask_sampled_structure,
+    mask_structure,
+    guard_markers,  # last, because it may wait for the device
 )

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from logits.device import take, upload
 from logits.settings import Sampling
 
 NO_TOKEN = -1  # for a row that holds NaN, or nothing finite
@@ -29,7 +30,7 @@ def sample(logits: Tensor, settings: Sequence[Sampling], draws: Sequence[float])
         groups[1 if own.greedy else own.top_k].append(row)
     tokens = torch.empty(len(logits), dtype=torch.int64, device=logits.device)
     for top_k, rows in groups.items():
-        part = logits if len(groups) == 1 else logits[rows]
+        part = logits if len(groups) == 1 else take(logits, rows)
         if top_k == 1:
             top, chosen = part.max(dim=-1)
         else:
@@ -38,14 +39,14 @@ def sample(logits: Tensor, settings: Sequence[Sampling], draws: Sequence[float])
             top = part.amax(dim=-1)
             chosen = _draw(part - top[:, None], [(settings[r], draws[r]) for r in rows])
             chosen = (chosen if ids is None else ids.gather(1, chosen))[:, 0]
-        tokens[rows] = chosen.where(top.isfinite(), NO_TOKEN)
+        tokens[upload(rows, logits)] = chosen.where(top.isfinite(), NO_TOKEN)
     return tokens.tolist()
 
 
 def _draw(logits: Tensor, rows: list[tuple[Sampling, float]]) -> Tensor:
     """`logits` has a maximum of 0 in each row, and so each row's largest weight is 1."""
     columns = [(own.temperature, own.top_p, own.min_p, draw) for own, draw in rows]
-    table = torch.tensor(columns, dtype=torch.float64, device=logits.device)
+    table = upload(columns, logits, torch.float64)
     temperature, top_p, floor, draw = table.split(1, dim=1)
     weights = logits.div_(temperature.float()).exp_()
     if any(own.top_p < 1 for own, _ in rows):

@@ -9,7 +9,7 @@ from parsers.scanner import MalformedError, Reading, Scanner, Sink, markers
 from parsers.schemas import TYPES, Schema, parameter_types
 from parsers.shapes import JSON, PYTHON, Keywords, Literals, Slot, Tags
 
-_KEYWORD = re.compile(r"[^=,()\[\]\n\"']*")
+_KEYWORD = re.compile(r"[^=,()\[\]\"']*")
 _STARTS = {
     "null": ("null", "None"),
     "boolean": ("true", "True", "false", "False"),

@@ -108,7 +108,7 @@ _CATALOGUE = (
         Wrapping(
             before_thought="⟦<|message_model|>⟧",
             before_answer="⟦<|message_model|>⟧<|content_text|>",
-            before_call="⟦<|message_model|>⟧⟦{name}⟧",
+            before_call="⟦<|message_model|>{name}⟧⟦<|message_model|>⟧",
             after="⟦<|end_message|>⟧",
         ),
         dropped=(

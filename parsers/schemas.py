@@ -1,5 +1,7 @@
 """Reading JSON Schemas: whether one is valid, where a $ref leads, and what types it allows."""
 
+import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -67,9 +69,23 @@ def _fault(keyword: str, value: Any) -> str | None:
         return "an array of strings"
     if keyword in _COUNTS and (value < 0 or value % 1):
         return "a whole number, zero or more"
+    if keyword == "pattern" and not _is_regex(value):
+        return "a regular expression"
     if keyword == "multipleOf" and value <= 0:
         return "more than zero"
     return "a non-empty array" if keyword.endswith("Of") and not value else None
+
+
+def _is_regex(pattern: str) -> bool:
+    """Python's dialect is not JSON Schema's, so only faults that every dialect has are counted."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            re.compile(pattern)
+    except re.error as error:
+        return not error.msg.startswith(("missing ),", "unbalanced", "unterminated character set"))
+    except (RecursionError, OverflowError):
+        return False
+    return True
 
 
 def _children(path: str, schema: dict[str, Any]) -> Iterator[tuple[str, Schema]]:

@@ -15,7 +15,7 @@ from parsers.shapes import Format
 
 class Vocabulary:
     def __init__(self, source: str, size: int, ends: Collection[int], format: Format) -> None:
-        """`source` is a tokenizer.json, `size` the model's logits, `ends` its end-of-turn tokens."""
+        """`source` is a tokenizer.json, `size` the model's logits, `ends` its EOS tokens."""
         tokenizer = Tokenizer.from_str(source)
         added = tokenizer.get_added_tokens_decoder()
         self.size = size
@@ -52,7 +52,7 @@ class Vocabulary:
 
     @cached_property
     def guidance(self) -> LLTokenizer:
-        """Built from our own lists, because llguidance takes any added <tag> for a control token."""
+        """From our own lists, because llguidance takes any added <tag> for a control token."""
         control = {*self.silent, *self.seals, *self.ends}
         tokens = [
             b"\xff<[%d]>" % i if i in control else piece for i, piece in enumerate(self.bytes)

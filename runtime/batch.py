@@ -1,7 +1,8 @@
 """What one forward pass is asked to compute."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +14,9 @@ class Span(NamedTuple):
 
     tokens: Sequence[int]
     start: int  # position of the first token; everything before it is in the pages already
-    pages: Sequence[int]
+    pages: list[int]
     outputs: int  # how many of the last tokens need logits
+    state: Any = None  # a recurrent model's `State` for the sequence, which the pass advances
 
 
 class Batch(NamedTuple):
@@ -26,6 +28,10 @@ class Batch(NamedTuple):
     slots: np.ndarray  # [rows], page * PAGE_SIZE + offset, where the row's key and value go
     page_tables: np.ndarray  # [spans, most pages]
     outputs: np.ndarray  # the rows that need logits, in the order of the spans as given
+
+    def rows_by_span(self) -> Iterator[tuple[int, slice]]:
+        edges = [0, *(np.flatnonzero(np.diff(self.spans)) + 1).tolist(), len(self.spans)]
+        return ((int(self.spans[start]), slice(start, end)) for start, end in pairwise(edges))
 
 
 def flatten(spans: Sequence[Span]) -> Batch:

@@ -1,34 +1,48 @@
-"""A checkpoint's folder: its config, and its tensors by name."""
+"""A checkpoint's tensors, by name."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig
 
 from runtime.errors import LoadError
 
 Progress = Callable[[float], None]  # called with the share that is done
 
 
-def read_config(folder: Path) -> Any:
-    try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # transformers raises many kinds, some from its own dependencies
-        reason = " ".join(str(error).split())[:300]
-        raise LoadError(f"Cannot use {folder / 'config.json'}: {reason}") from error
+class Weights(ABC):
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    @abstractmethod
+    def read(self, name: str, *shape: int) -> torch.Tensor: ...
+
+    def unread(self) -> list[str]:
+        return []
 
 
-class Weights:
+class RandomWeights(Weights):
+    """For timing and checking. They are sized to keep activations near 1, and the same each time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def read(self, name: str, *shape: int) -> torch.Tensor:
+        noise = torch.randn(shape, generator=self._generator, device=self._generator.device)
+        scaled = 1 + noise / 8 if "norm" in name else noise.div_(shape[-1] ** 0.5)
+        return scaled.bfloat16()
+
+
+class StoredWeights(Weights):
     """Reads each tensor once, and knows which were never asked for."""
 
     def __init__(self, folder: Path, progress: Progress) -> None:
         self._progress = progress
         self._unread: dict[str, Path] = {}
-        for file in _weight_files(folder):
+        for file in weight_files(folder):
             try:
                 with safe_open(file, "pt") as tensors:
                     self._unread |= dict.fromkeys(tensors.keys(), file)
@@ -53,16 +67,11 @@ class Weights:
         self._progress(1 - len(self._unread) / self._count)
         return tensor
 
-    def refuse_leftovers(self) -> None:
-        """A tensor that we did not use is part of the model that we would leave out."""
-        if left := [name for name in self._unread if not name.endswith("rotary_emb.inv_freq")]:
-            raise LoadError(
-                f"The checkpoint has a tensor {left[0]} that its config.json does not describe. "
-                "Check that the files belong together."
-            )
+    def unread(self) -> list[str]:
+        return [name for name in self._unread if not name.endswith("rotary_emb.inv_freq")]
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if single.is_file():
         return [single]

@@ -1,11 +1,16 @@
 """The Llama-shaped decoder, written once over `Operations`."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from runtime.architecture import Architecture
+from runtime.batch import Span, flatten
 from runtime.checkpoint import Weights
+from runtime.errors import LoadError
+from runtime.network import Network
 from runtime.operations import Matrix, Operations
 
 
@@ -20,26 +25,32 @@ class Layer(NamedTuple):
 
 
 class Decoder(torch.nn.Module):
-    def __init__(self, ops: Operations, weights: Weights) -> None:
+    def __init__(self, model: Architecture, ops: Operations, weights: Weights) -> None:
         super().__init__()
-        model = ops.architecture
-        table = model.vocab_size, model.hidden_size
         self.ops = ops
-        embedding = weights.read("model.embed_tokens.weight", *table)
-        self.embedding = self.head = ops.matrix(embedding)
+        self.width = model.hidden_size
+        table = model.vocab_size, model.hidden_size
+        embedding = head = weights.read("model.embed_tokens.weight", *table)
         # As in transformers, a head that is stored and differs overrides tie_word_embeddings.
         if "lm_head.weight" in weights or not model.tied_embeddings:
             head = weights.read("lm_head.weight", *table)
-            if not torch.equal(head, embedding):
-                self.head = ops.matrix(head)
-        self.layers = [_read_layer(ops, weights, index) for index in range(model.layers)]
+        self.embedding = ops.matrix(embedding, exact=True)
+        shared = not ops.int8 and (head is embedding or torch.equal(head, embedding))
+        self.head = self.embedding if shared else ops.matrix(head)
+        self.layers = [
+            _read_layer(model, ops, weights, i) for i in range(len(model.geometry.layers))
+        ]
         self.final_norm = ops.vector(weights.read("model.norm.weight", model.hidden_size))
-        weights.refuse_leftovers()
+        if left := weights.unread():  # it would be part of the model that we leave out
+            raise LoadError(
+                f"The checkpoint has a tensor {left[0]} that its config.json does not describe. "
+                "Check that the files belong together."
+            )
 
     def forward(self) -> Tensor:
         """Logits, [outputs, vocabulary]."""
         ops = self.ops
-        hidden = ops.embed(self.embedding)
+        hidden = ops.embed(self.embedding, self.width)
         for index, layer in enumerate(self.layers):
             qkv = ops.linear(ops.norm(hidden, layer.attention_norm), layer.qkv)
             mixed = ops.attend(ops.rotate_and_store(qkv, index, layer.head_norms), index)
@@ -51,10 +62,33 @@ class Decoder(torch.nn.Module):
         return ops.linear(ops.norm(hidden, self.final_norm), self.head)
 
 
-def _read_layer(ops: Operations, weights: Weights, index: int) -> Layer:
-    model = ops.architecture
+class FusedNetwork(Network):
+    def __init__(self, architecture: Architecture, weights: Weights) -> None:
+        self.architecture = architecture
+        self.geometry = architecture.geometry
+        self.vocab_size = architecture.vocab_size
+        self.head_parameters = architecture.vocab_size * architecture.hidden_size
+        self.row_parameters = architecture.layer_parameters
+        self._weights = weights
+
+    def weight_bytes(self, ops: Operations) -> int:
+        shared = self.architecture.tied_embeddings and not ops.int8
+        linears = self.row_parameters + self.head_parameters * (not shared)
+        size = ops.dtype.itemsize
+        return linears * (1 if ops.int8 else size) + self.head_parameters * size
+
+    def load(self, ops: Operations) -> None:
+        self._decoder = Decoder(self.architecture, ops, self._weights)
+
+    def runner(self) -> Callable[[Sequence[Span]], Tensor]:
+        run = self._decoder.ops.runner(self._decoder)
+        return lambda spans: run(flatten(spans))
+
+
+def _read_layer(model: Architecture, ops: Operations, weights: Weights, index: int) -> Layer:
+    heads = model.geometry.layers[index]
     hidden, mlp = model.hidden_size, model.mlp_size
-    queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
+    queries, keys = heads.queries * heads.size, heads.kv * heads.size
 
     def read(name: str, *shape: int) -> Tensor:
         return weights.read(f"model.layers.{index}.{name}", *shape)
@@ -67,7 +101,7 @@ def _read_layer(ops: Operations, weights: Weights, index: int) -> Layer:
 
     head_norms = None
     if model.head_norms:
-        pair = [read(f"self_attn.{side}_norm.weight", model.head_size) for side in "qk"]
+        pair = [read(f"self_attn.{side}_norm.weight", heads.size) for side in "qk"]
         head_norms = ops.vector(torch.stack(pair))
     qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
     gate_up = {"mlp.gate_proj": mlp, "mlp.up_proj": mlp}

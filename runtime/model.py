@@ -1,64 +1,90 @@
 """A loaded model with its pool of KV pages: all that the scheduler sees of the runtime."""
 
-import math
+import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from runtime.architecture import Architecture, read_architecture
-from runtime.batch import PAGE_SIZE, Span, flatten
-from runtime.checkpoint import Progress, Weights, read_config
-from runtime.decoder import Decoder
-from runtime.errors import LoadError
-from runtime.operations import Operations
+from runtime.architecture import fits_decoder, read_architecture
+from runtime.batch import PAGE_SIZE, Span
+from runtime.checkpoint import Progress, RandomWeights, StoredWeights
+from runtime.config import max_length, read_config
+from runtime.decoder import FusedNetwork
+from runtime.errors import LoadError, one_line
+from runtime.network import Network
+from runtime.operations import Geometry, Operations, Precision
 from runtime.options import ModelOptions
 from runtime.reference import TorchOperations
 from runtime.resources import free_memory, usable_cores
+from runtime.selfcheck import disagreement
+from runtime.sizing import plan_cache
+from runtime.state import State
 
-MAX_ROWS = {"cpu": 384, "cuda": 2048}
+log = logging.getLogger("reins")
+
+MAX_ROWS = {"cpu": 384, "cuda": 4096}
+MAX_SEQUENCES = {"cpu": 128, "cuda": 256}
 # Of the memory left after the weights. A CPU's is shared with everything else on the machine.
-CACHE_SHARE = {"cpu": 0.5, "cuda": 0.85}
-WORKING_MEMORY = 256 << 20
-SHORTEST_CONTEXT = 1024  # below this, an automatic choice would be of no use to anyone
+CACHE_SHARE = {"cpu": 0.5, "cuda": 0.9}
 
 
 class Model:
-    def __init__(self, ops: Operations, weights: Weights, pages: int, max_length: int) -> None:
-        model = ops.architecture
-        self.device = ops.device
-        self.precision = str(ops.dtype).removeprefix("torch.")
-        self.vocab_size = model.vocab_size
-        self.pages = pages
-        self.max_length = max_length
-        self.max_rows = MAX_ROWS[ops.device.type]
-        # As shares of the rest of a row's cost: attending to one key, and computing logits.
-        self.attention_cost = 2 * model.heads * model.head_size / model.layer_parameters
-        self.output_cost = (
-            model.vocab_size * model.hidden_size / model.layer_parameters / model.layers
+    def __init__(self, options: ModelOptions, progress: Progress = lambda _: None) -> None:
+        config = read_config(options)
+        self.device = _choose_device(options.device)
+        precision = Precision(_choose_dtype(options.dtype, config, self.device), options.int8)
+        self.precision = (
+            str(precision.dtype).removeprefix("torch.") + ", int8 weights" * options.int8
         )
-        decoder = Decoder(ops, weights)
-        ops.allocate_cache(pages)
-        self._cache = ops.cache
-        self._run = ops.runner(decoder)
+        self.max_rows = MAX_ROWS[self.device.type]
+        self.max_sequences = MAX_SEQUENCES[self.device.type]
+
+        network = _choose_network(config, options, precision.dtype, self.device, progress)
+        ops = _choose_operations(network, precision, self.device, options.threads)
+        self.vocab_size = network.vocab_size
+        self.recurrent = network.recurrent
+        # `forward` returns before it is done, and its result may be dropped without harm.
+        self.asynchronous = self.device.type == "cuda" and not self.recurrent
+        # As shares of the rest of a row's cost: attending to one key, and computing logits.
+        widths = sum(heads.queries * heads.size for heads in network.geometry.layers)
+        self.attention_cost = 2 * widths / network.row_parameters
+        self.output_cost = network.head_parameters / network.row_parameters
+
+        page_bytes = max(ops.page_elements, 1) * ops.dtype.itemsize
+        share = CACHE_SHARE[self.device.type] / (2 if self.recurrent else 1)  # half is for states
+        plan = partial(plan_cache, options, max_length(config), page_bytes, share=share)
+        plan(free_memory(self.device), network.weight_bytes(ops))
+        network.load(ops)
+        needed = self._trial(network, ops) if self.device.type == "cuda" else 0
+        self.pages, self.max_length = plan(free_memory(self.device), needed)
+        self.state_memory = max(self.pages * page_bytes, 64 << 20) if self.recurrent else 0
+        ops.allocate_cache(self.pages if network.paged else 1)
+        self._cache = ops.cache if network.paged else None
+        self._run = network.runner()
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
         """Logits in float32, [outputs, vocabulary]. The next pass may overwrite them."""
-        return self._run(flatten(spans))
+        return self._run(spans)
 
     def copy_page(self, source: int, target: int) -> None:
-        self._cache[target] = self._cache[source]
+        if self._cache is not None:
+            self._cache[target] = self._cache[source]
 
+    def new_state(self) -> State | None:
+        return State() if self.recurrent else None
 
-def load_model(options: ModelOptions, progress: Progress = lambda _: None) -> Model:
-    config = read_config(options.folder)
-    architecture = read_architecture(config)
-    device = _choose_device(options.device)
-    dtype = _choose_dtype(options.dtype, config, device)
-    ops = _choose_operations(architecture, dtype, device, options.threads or usable_cores())
-    pages, max_length = _plan_memory(ops, options)
-    return Model(ops, Weights(options.folder, progress), pages, max_length)
+    def _trial(self, network: Network, ops: Operations) -> int:
+        """The working memory of the largest step, with room to sample from it."""
+        pages = list(range(self.max_rows // PAGE_SIZE))
+        ops.allocate_cache(len(pages))
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        span = Span([0] * self.max_rows, 0, pages, self.max_sequences, self.new_state())
+        logits = network.runner()([span])
+        return int(torch.cuda.max_memory_allocated() - before + 12 * logits.nbytes)
 
 
 def _choose_device(name: str) -> torch.device:
@@ -67,61 +93,66 @@ def _choose_device(name: str) -> torch.device:
     if name not in ("cpu", "cuda") and name not in (f"cuda:{index}" for index in range(64)):
         raise LoadError(f"There is no device {name!r}. Pass --device auto, cpu, cuda or cuda:N.")
     device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise LoadError(f"PyTorch {torch.__version__} finds no device {name}. Pass --device cpu.")
+    if device.type == "cuda":
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise LoadError(
+                f"PyTorch {torch.__version__} finds no device {name}. Pass --device cpu."
+            )
+        torch.cuda.set_device(device.index or 0)
     return device
 
 
 def _choose_dtype(name: str, config: Any, device: torch.device) -> torch.dtype:
-    dtype: torch.dtype = (config.dtype or torch.float32) if name == "auto" else getattr(torch, name)
-    if name == "auto" and device.type == "cpu" and dtype == torch.float16:
+    if name != "auto":
+        return {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}[
+            name
+        ]
+    stated: torch.dtype = config.dtype or config.get_text_config().dtype or torch.float32
+    if stated.itemsize < 2 or (device.type == "cpu" and stated == torch.float16):
         return torch.bfloat16  # the CPU kernels have no float16
-    return dtype
+    return stated
+
+
+def _choose_network(
+    config: Any, options: ModelOptions, dtype: torch.dtype, device: torch.device, progress: Progress
+) -> Network:
+    if fits_decoder(config):
+        weights = (
+            RandomWeights(device)
+            if options.random_weights
+            else StoredWeights(options.folder, progress)
+        )
+        return FusedNetwork(read_architecture(config), weights)
+    from runtime.stock.network import StockNetwork  # transformers' models take a while to import
+
+    return StockNetwork(config, options, dtype, device)
 
 
 def _choose_operations(
-    architecture: Architecture, dtype: torch.dtype, device: torch.device, threads: int
+    network: Network, precision: Precision, device: torch.device, threads: int | None
 ) -> Operations:
-    if device.type == "cpu" and dtype in (torch.float32, torch.bfloat16):
-        from runtime.cpu.operations import CpuOperations  # Numba takes a while to import
+    """The tuned ones, if they agree with the reference here."""
+    threads = threads or usable_cores()
 
-        return CpuOperations(architecture, dtype, MAX_ROWS["cpu"], threads)
-    return TorchOperations(architecture, dtype, device)
+    def tuned(geometry: Geometry) -> Operations:
+        if device.type == "cuda":
+            from runtime.cuda.operations import CudaOperations
 
+            return CudaOperations(geometry, precision, device)
+        from runtime.cpu.operations import CpuOperations
 
-def _plan_memory(ops: Operations, options: ModelOptions) -> tuple[int, int]:
-    """How many pages to allocate, and the longest sequence to serve with them."""
-    model = ops.architecture
-    wanted = options.max_model_len
-    if wanted and wanted > model.max_length:
-        raise LoadError(
-            f"This model reads {model.max_length} tokens at most. Lower --max-model-len."
-        )
-    page_bytes = math.prod(ops.page_shape) * ops.dtype.itemsize
-    least = -(-(wanted or min(model.max_length, SHORTEST_CONTEXT)) // PAGE_SIZE) * page_bytes
-    weights = model.parameters * ops.dtype.itemsize
-    free = free_memory(ops.device)
-    spare = free - weights - WORKING_MEMORY
-    budget = options.kv_cache_memory or max(least, int(spare * CACHE_SHARE[ops.device.type]))
-    if budget > spare:
-        remedy = "Choose a smaller model"
-        if spare > 0:
-            remedy = (
-                "Lower --kv-cache-memory" if options.kv_cache_memory else "Lower --max-model-len"
-            )
-        raise LoadError(
-            f"Not enough memory on {ops.device}: {_size(free)} is free, but the weights need "
-            f"{_size(weights)}, the KV cache {_size(budget)} and the rest {_size(WORKING_MEMORY)}. "
-            f"{remedy}, or free some memory."
-        )
-    pages = budget // page_bytes
-    if pages * PAGE_SIZE < (wanted or 1):
-        raise LoadError(
-            f"A KV cache of {_size(budget)} holds only {pages * PAGE_SIZE} tokens. "
-            f"Raise --kv-cache-memory to {_size(least)}, or lower --max-model-len."
-        )
-    return pages, wanted or min(model.max_length, pages * PAGE_SIZE)
+        return CpuOperations(geometry, precision, MAX_ROWS["cpu"], threads)
 
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{math.ceil(count / 2**20)} MiB"
+    fault: str | None = "they have no float16"
+    if device.type == "cuda" or precision.dtype != torch.float16:
+        head_norms = isinstance(network, FusedNetwork) and network.architecture.head_norms
+        try:
+            fault = disagreement(tuned, network.geometry, head_norms)
+        except Exception as error:  # such as Triton finding no C compiler
+            fault = one_line(error)
+    if fault:
+        log.warning("The tuned kernels are not used (%s). Plain PyTorch is, and is slower.", fault)
+        torch.set_num_threads(threads)
+        return TorchOperations(network.geometry, precision, device)
+    torch.set_num_threads(1)  # torch's threads would spin between operations, on the kernels' cores
+    return tuned(network.geometry)

@@ -1,14 +1,49 @@
-"""The few operations that the decoder is written over. Each device implements them."""
+"""The few operations that models are written over. Each device implements them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from runtime.architecture import Architecture
-from runtime.batch import Batch
+from runtime.batch import PAGE_SIZE, Batch
+
+Runner = Callable[[Batch], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Heads:
+    """One layer's attention."""
+
+    queries: int
+    kv: int
+    size: int
+    scale: float
+    window: int | None = None  # how many tokens a query sees
+    softcap: float = 0.0
+    sinks: Tensor | None = None  # [queries]: for each head, a score that attends to nothing
+
+    @property
+    def group(self) -> int:
+        return self.queries // self.kv
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """What operations need to know of a model."""
+
+    layers: tuple[Heads, ...]
+    rope_frequencies: Tensor  # [head size / 2]; empty if queries and keys come already rotated
+    rope_scale: float = 1.0
+    norm_epsilon: float = 0.0
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: torch.dtype
+    int8: bool = False  # for the weights of linear layers
 
 
 @dataclass(frozen=True)
@@ -18,26 +53,44 @@ class Matrix:
     weight: Tensor
     bias: Tensor | None
     outputs: int
+    scales: Tensor | None = None  # for each output, if the weight is int8
+
+
+def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Rounds each row to int8, and returns it with its scale."""
+    scales = (weight.abs().amax(dim=1).float() / 127).clamp_(min=1e-30)
+    return (weight / scales[:, None]).round_().to(torch.int8), scales
 
 
 class Operations(ABC):
-    """Activations are [rows, width]. The batch is the operations' own, set for each pass."""
+    """Activations are [rows, width]. Rows are those of the batch given to `begin` or a runner."""
 
-    def __init__(self, architecture: Architecture, dtype: torch.dtype, device: torch.device):
-        self.architecture = architecture
-        self.dtype = dtype
+    def __init__(self, geometry: Geometry, precision: Precision, device: torch.device) -> None:
+        self.geometry = geometry
+        self.dtype = precision.dtype
+        self.int8 = precision.int8
         self.device = device
-        self.cache = torch.empty(0)  # [pages, ...page_shape]
+        self.cache = torch.empty(0)  # [pages, page_elements]
+        sizes = (PAGE_SIZE * heads.kv * self._cached_width(heads) for heads in geometry.layers)
+        *self._layer_starts, self.page_elements = accumulate(sizes, initial=0)
+        self._frequencies = geometry.rope_frequencies.to(device)
 
-    @property
-    @abstractmethod
-    def page_shape(self) -> tuple[int, ...]: ...
+    def _cached_width(self, heads: Heads) -> int:
+        """Elements for one token's key and value in one head."""
+        return 2 * heads.size
+
+    def rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, [rows, head size / 2] in float32."""
+        angles, scale = positions[:, None] * self._frequencies, self.geometry.rope_scale
+        return angles.cos() * scale, angles.sin() * scale
 
     @abstractmethod
-    def allocate_cache(self, pages: int) -> None: ...
+    def allocate_cache(self, pages: int) -> None:
+        """Runners made before this are void."""
 
     @abstractmethod
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix: ...
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, exact: bool = False) -> Matrix:
+        """An `exact` one is never quantised."""
 
     def gated_matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         """For `gated`: the gate's rows, then as many rows that it multiplies."""
@@ -47,11 +100,14 @@ class Operations(ABC):
     def vector(self, weight: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def runner(self, forward: Callable[[], Tensor]) -> Callable[[Batch], Tensor]:
-        """Makes `forward`, a chain of the operations below, into a function of the batch."""
+    def begin(self, batch: Batch) -> None: ...
 
     @abstractmethod
-    def embed(self, table: Matrix) -> Tensor: ...
+    def runner(self, forward: Callable[[], Tensor]) -> Runner:
+        """Makes `forward`, a chain of the operations below and nothing else, a function of a batch."""
+
+    @abstractmethod
+    def embed(self, table: Matrix, width: int) -> Tensor: ...
 
     @abstractmethod
     def norm(self, hidden: Tensor, weight: Tensor) -> Tensor: ...
@@ -74,8 +130,8 @@ class Operations(ABC):
     def keep_outputs(self, x: Tensor) -> Tensor:
         """Drops the rows that need no logits."""
 
-    def rotation(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, [rows, head_size / 2] in float32."""
-        model = self.architecture
-        angles = torch.from_numpy(batch.positions)[:, None] * model.rope_frequencies
-        return angles.cos() * model.rope_scale, angles.sin() * model.rope_scale
+    def at_once(self, chain: Callable[[Tensor], Tensor], x: Tensor, *, product: bool) -> Tensor:
+        """Runs a few operations on an ordinary tensor, for models that are not written over them.
+        `product` says that the chain is a linear layer, whose rows need not be the batch's.
+        """
+        return chain(x)

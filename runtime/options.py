@@ -12,3 +12,6 @@ class ModelOptions:
     max_model_len: int | None = None
     kv_cache_memory: int | None = None  # bytes
     threads: int | None = None
+    int8: bool = False
+    remote_code: bool = False
+    random_weights: bool = False

@@ -1,5 +1,6 @@
 """The operations in plain torch: the reference for every kernel, and able to run on any device."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,112 +10,131 @@ from torch import Tensor
 from torch.nn import functional
 
 from runtime.batch import PAGE_SIZE, Batch
-from runtime.operations import Matrix, Operations
+from runtime.operations import Heads, Matrix, Operations, Runner, quantize
 
 
-class _Context(NamedTuple):
-    """What one span attends to."""
-
-    rows: slice
-    pages: Tensor  # [length], the page of each position
-    offsets: Tensor  # [length]
-    distance: Tensor  # [rows, length], from each key to each query
-
-
-class _Pass(NamedTuple):
+class Rows(NamedTuple):
     """A batch, on the device."""
 
     tokens: Tensor
+    positions: Tensor
     slots: Tensor
     outputs: Tensor
+    page_tables: Tensor
     cos: Tensor
     sin: Tensor
-    contexts: list[_Context]
+
+
+def attention(
+    queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, bias: Tensor | None = None
+) -> Tensor:
+    """One sequence, whose last tokens the queries are. Each is [tokens, heads, size]."""
+    at = torch.arange(len(keys), device=keys.device)
+    distance = at[-len(queries) :, None] - at
+    visible = (distance >= 0) & (distance < (heads.window or len(keys)))
+    q, k, v = (x.transpose(0, 1) for x in (queries, keys, values))
+    if not heads.softcap and heads.sinks is None and bias is None:
+        mixed = functional.scaled_dot_product_attention(
+            q[None], k[None], v[None], visible, scale=heads.scale, enable_gqa=True
+        )
+        return mixed[0].transpose(0, 1)
+    k, v = (x.repeat_interleave(heads.group, dim=0) for x in (k, v))
+    scores = (q @ k.mT).float() * heads.scale + (0 if bias is None else bias)
+    if heads.softcap:
+        scores = (scores / heads.softcap).tanh() * heads.softcap
+    scores = scores.masked_fill(~visible, -math.inf)
+    total = scores.logsumexp(dim=-1, keepdim=True)
+    if heads.sinks is not None:
+        total = total.logaddexp(heads.sinks.to(total)[:, None, None])
+    return ((scores - total).exp().to(v.dtype) @ v).transpose(0, 1)
 
 
 class TorchOperations(Operations):
-    _pass: _Pass
-
-    @property
-    def page_shape(self) -> tuple[int, ...]:
-        model = self.architecture
-        return model.layers, 2, PAGE_SIZE, model.kv_heads, model.head_size
+    rows: Rows
+    _batch: Batch
 
     def allocate_cache(self, pages: int) -> None:
-        self.cache = torch.empty(pages, *self.page_shape, dtype=self.dtype, device=self.device)
+        self.cache = torch.empty(pages, self.page_elements, dtype=self.dtype, device=self.device)
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return Matrix(self.vector(weight), None if bias is None else self.vector(bias), len(weight))
+    def layer_cache(self, layer: int) -> Tensor:
+        """[pages, keys or values, kv heads, PAGE_SIZE, head size]."""
+        heads = self.geometry.layers[layer]
+        shape = 2, heads.kv, PAGE_SIZE, heads.size
+        return self.cache.narrow(1, self._layer_starts[layer], math.prod(shape)).unflatten(1, shape)
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, exact: bool = False) -> Matrix:
+        bias = None if bias is None else self.vector(bias)
+        if exact or not self.int8:
+            return Matrix(self.vector(weight), bias, len(weight))
+        rounded, scales = quantize(weight.to(self.device))
+        return Matrix(rounded.contiguous(), bias, len(weight), scales)
 
     def vector(self, weight: Tensor) -> Tensor:
-        return weight.to(self.device, self.dtype, copy=True)
+        return torch.empty(weight.shape, dtype=self.dtype, device=self.device).copy_(weight)
 
-    def runner(self, forward: Callable[[], Tensor]) -> Callable[[Batch], Tensor]:
+    def begin(self, batch: Batch) -> None:
+        arrays = batch.tokens, batch.positions, batch.slots, batch.outputs, batch.page_tables
+        tokens, positions, slots, outputs, tables = map(self.upload, arrays)
+        self.rows = Rows(tokens, positions, slots, outputs, tables, *self.rotation(positions))
+        self._batch = batch
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device, non_blocking=True)
+
+    def runner(self, forward: Callable[[], Tensor]) -> Runner:
         def run(batch: Batch) -> Tensor:
-            indices = map(self._upload, (batch.tokens, batch.slots, batch.outputs))
-            cos, sin = (self.vector(half).repeat(1, 2)[:, None] for half in self.rotation(batch))
-            tokens, slots, outputs = indices
-            self._pass = _Pass(tokens, slots, outputs, cos, sin, self._contexts(batch))
+            self.begin(batch)
             return forward().float()
 
         return run
 
-    def embed(self, table: Matrix) -> Tensor:
-        return table.weight[self._pass.tokens]
+    def embed(self, table: Matrix, width: int) -> Tensor:
+        return table.weight[self.rows.tokens]
 
     def norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        epsilon = self.architecture.norm_epsilon
-        return weight * functional.rms_norm(hidden.float(), weight.shape, eps=epsilon).to(
-            self.dtype
-        )
+        normed = functional.rms_norm(hidden.float(), weight.shape, eps=self.geometry.norm_epsilon)
+        return weight * normed.to(self.dtype)
 
     def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
-        product = functional.linear(x, matrix.weight, matrix.bias)
-        return product if add_to is None else add_to + product
+        weight = matrix.weight
+        if matrix.scales is not None:
+            weight = (weight * matrix.scales[:, None]).to(self.dtype)
+        if add_to is not None and matrix.bias is None:
+            return add_to.addmm_(x, weight.T)
+        product = functional.linear(x, weight, matrix.bias)
+        return product if add_to is None else add_to.add_(product)
 
     def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
         gate, up = self.linear(x, matrix).chunk(2, dim=-1)
         return functional.silu(gate) * up
 
     def rotate_and_store(self, qkv: Tensor, layer: int, head_norms: Tensor | None) -> Tensor:
-        model = self.architecture
-        heads = qkv.view(len(qkv), -1, model.head_size)
-        queries, keys, values = heads.split([model.heads, model.kv_heads, model.kv_heads], dim=1)
+        heads, slots = self.geometry.layers[layer], self.rows.slots
+        parts = qkv.unflatten(1, (-1, heads.size)).split([heads.queries, heads.kv, heads.kv], dim=1)
+        queries, keys, values = parts
         if head_norms is not None:
             queries, keys = self.norm(queries, head_norms[0]), self.norm(keys, head_norms[1])
-        pages, offsets = self._pass.slots // PAGE_SIZE, self._pass.slots % PAGE_SIZE
-        self.cache[:, layer, 0][pages, offsets] = self._rotate(keys)
-        self.cache[:, layer, 1][pages, offsets] = values
+        for half, stored in enumerate((self._rotate(keys), values)):
+            self.layer_cache(layer)[:, half][slots // PAGE_SIZE, :, slots % PAGE_SIZE] = stored
         return self._rotate(queries)
 
     def attend(self, queries: Tensor, layer: int) -> Tensor:
-        window = self.architecture.windows[layer]
+        heads, cache = self.geometry.layers[layer], self.layer_cache(layer)
         mixed = torch.empty_like(queries)
-        for rows, pages, offsets, distance in self._pass.contexts:
-            visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
-            keys, values = (self.cache[:, layer, half][pages, offsets] for half in (0, 1))
-            q, k, v = (x.transpose(0, 1)[None] for x in (queries[rows], keys, values))
-            heads = functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
-            mixed[rows] = heads[0].transpose(0, 1)
+        for span, rows in self._batch.rows_by_span():
+            at = torch.arange(int(self._batch.positions[rows.stop - 1]) + 1, device=self.device)
+            pages = self.rows.page_tables[span, at // PAGE_SIZE]
+            keys, values = (cache[:, half][pages, :, at % PAGE_SIZE] for half in (0, 1))
+            mixed[rows] = attention(queries[rows], keys, values, heads)
         return mixed.flatten(1)
 
     def keep_outputs(self, x: Tensor) -> Tensor:
-        return x[self._pass.outputs]
+        return x[self.rows.outputs]
 
     def _rotate(self, heads: Tensor) -> Tensor:
+        cos, sin = self.rows.cos[:, None], self.rows.sin[:, None]
+        if not cos.numel():
+            return heads
         first, second = heads.chunk(2, dim=-1)
-        return heads * self._pass.cos + torch.cat([-second, first], dim=-1) * self._pass.sin
-
-    def _contexts(self, batch: Batch) -> list[_Context]:
-        contexts = []
-        tables, positions = self._upload(batch.page_tables), self._upload(batch.positions)
-        for span, table in enumerate(tables):
-            first, last = np.flatnonzero(batch.spans == span)[[0, -1]].tolist()
-            rows = slice(first, last + 1)
-            keys = torch.arange(int(batch.positions[last]) + 1, device=self.device)
-            distance = positions[rows, None] - keys
-            contexts.append(_Context(rows, table[keys // PAGE_SIZE], keys % PAGE_SIZE, distance))
-        return contexts
-
-    def _upload(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
+        turned = first * cos - second * sin, second * cos + first * sin
+        return torch.cat(turned, dim=-1).to(self.dtype)

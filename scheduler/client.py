@@ -38,7 +38,7 @@ class EngineError(Exception):
 
 class EngineClient:
     def __init__(self, load: Load, stall_seconds: float) -> None:
-        """Starts the process, which loads the weights while the caller gets on with other things."""
+        """Starts the process, which loads the weights while the caller does other things."""
         self.stats = Stats()
         self.fault: str | None = None  # why the engine is gone
         self._stall_seconds = stall_seconds

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from logits.choice import choose, score
+from logits.device import take
 from logits.guide import GrammarError, Guide
 from logits.processors import isolated
 from parsers.vocabulary import Vocabulary
@@ -20,6 +21,7 @@ from scheduler.pages import PagePool
 from scheduler.planner import Plan, Planner
 from scheduler.reply import Reply
 from scheduler.sequence import Sequence
+from scheduler.snapshots import Snapshots
 from scheduler.suffixes import Replies
 
 log = logging.getLogger("reins")
@@ -33,7 +35,7 @@ class Job:
     scored: int = 1  # prompt tokens whose logprobs are reported; the first has none
 
 
-@dataclass
+@dataclass(eq=False)
 class _Walk:
     """A job's rows of logits in this step: one for its next token, and one after each guess."""
 
@@ -48,9 +50,13 @@ class Engine:
         self.pool = PagePool(model.pages, model.copy_page)
         self._model = model
         self._vocabulary = vocabulary
-        self._drafting = drafting
+        self._drafting = drafting and not model.recurrent  # a state cannot forget a wrong guess
         self._costs = _measure(model)
-        self._planner = Planner(self.pool, self._costs, model.max_rows)
+        snapshots = Snapshots(state, model.state_memory) if (state := model.new_state()) else None
+        self._planner = Planner(
+            self.pool, self._costs, model.max_rows, model.max_sequences, snapshots
+        )
+        self._unsettled: list[Job] = []  # their newest token is parsed during the next pass
         self._replies = Replies()
         self._tallies: dict[bool, Tally] = defaultdict(Tally)  # for greedy and sampled replies
         self._drafted = self._accepted = 0
@@ -69,6 +75,7 @@ class Engine:
             drafter = Drafter(request, reply.generation, self._replies, tally)
         root = self.pool.root(request.tenant)
         sequence = Sequence(request.id, list(request.prompt), root, request.score_prompt)
+        sequence.landmarks.add(request.history_length)
         self.jobs[request.id] = Job(sequence, reply, drafter)
         self._planner.add(sequence)
 
@@ -78,40 +85,48 @@ class Engine:
 
     def step(self) -> list[Update]:
         plan = self._planner.plan()
-        jobs = [self.jobs[sequence.id] for sequence in plan]
+        planned = [self.jobs[sequence.id] for sequence in plan]
+        late = [job for job in self._unsettled if job.sequence.id in self.jobs]
+        self._unsettled = []
         try:
-            if plan:
-                self._compute(plan)
+            self._compute(plan, late)
         except Exception as error:  # pages are published only once computed, so the cache is sound
-            for job in jobs:
-                job.reply.generation.error = error
-        updates = map(self._report, jobs)
+            for job in planned + late:
+                job.reply.generation.error, job.sequence.state = error, None
+        updates = map(self._report, dict.fromkeys(planned + late))
         return [u for u in updates if u.events or u.logprobs or u.tokens or u.end]
 
-    def _compute(self, plan: Plan) -> None:
+    def _compute(self, plan: Plan, late: list[Job]) -> None:
         drafts = self._draft(plan)
         spans = [self._span(s, count, drafts.get(s, [])) for s, count in plan.items()]
         started = time.perf_counter()
         logits = self._model.forward(spans)
+        stopped = {job for job in late if not self._settle(job)}  # while a GPU is computing
         walks, row = [], 0
         for (sequence, count), span in zip(plan.items(), spans, strict=True):
             job, draft = self.jobs[sequence.id], drafts.get(sequence, [])
-            if sequence.uncached:
-                self._score_prompt(job, logits[row : row + span.outputs])
-            self._planner.advance(sequence, count)
             row += span.outputs
+            if job in stopped:
+                continue
+            if sequence.uncached:
+                self._score_prompt(job, logits[row - span.outputs : row])
+            self._planner.advance(sequence, count)
             if not sequence.pending:
                 walks.append(_Walk(job, row - len(draft) - 1, draft))
+        timed = bool(walks) or not self._model.asynchronous  # else nothing waits for the GPU
         while walks:
             walks = self._sample(logits, walks)
-        work = sum(self._costs.work(s.start, len(s.tokens), s.outputs) for s in spans)
-        self._costs.observe(work, time.perf_counter() - started)
+        if timed:
+            work = sum(self._costs.work(s.start, len(s.tokens), s.outputs) for s in spans)
+            self._costs.observe(work, time.perf_counter() - started)
 
     def _span(self, sequence: Sequence, count: int, draft: list[int]) -> Span:
         start = sequence.computed
         outputs = count if sequence.uncached else (count == sequence.pending) + len(draft)
         pages = [page.id for page in sequence.pages]
-        return Span(sequence.tokens[start : start + count] + draft, start, pages, outputs)
+        return Span(
+            sequence.tokens[start : start + count] + draft, start, pages, outputs, sequence.state
+        )
 
     def _draft(self, plan: Plan) -> dict[Sequence, list[int]]:
         guesses: dict[Sequence, tuple[int, list[Guess]]] = {}
@@ -143,38 +158,44 @@ class Engine:
 
     def _sample(self, logits: Tensor, walks: list[_Walk]) -> list[_Walk]:
         """One token for each walk. Returns those whose next guess was right."""
-        tokens = choose(logits[[w.row for w in walks]], [w.job.reply.generation for w in walks])
+        tokens = choose(logits, [w.row for w in walks], [w.job.reply.generation for w in walks])
+        chosen = {
+            w: t for w, t in zip(walks, tokens, strict=True) if not w.job.reply.generation.error
+        }
+        scored = [walk for walk in chosen if walk.job.reply.request.logprobs is not None]
+        scores = {}
+        if scored:
+            best = max(walk.job.reply.request.logprobs or 0 for walk in scored)
+            found = score(take(logits, [w.row for w in scored]), [chosen[w] for w in scored], best)
+            scores = dict(zip(scored, found, strict=True))
         going_on = []
-        for walk, token in zip(walks, tokens, strict=True):
-            reply = walk.job.reply
-            if reply.generation.error:
-                continue
-            with isolated(reply.generation):
-                best = reply.request.logprobs
-                scores = None if best is None else score(logits[walk.row][None], [token], best)[0]
-                reply.add(token, scores)
-                if self._follow(walk.job) and walk.draft[:1] == [token]:
-                    self._planner.advance(walk.job.sequence, 1)
-                    self._accepted += 1
-                    going_on.append(_Walk(walk.job, walk.row + 1, walk.draft[1:]))
+        for walk, token in chosen.items():
+            job, drafted = walk.job, walk.draft[:1] == [token]
+            last = job.reply.append(token, scores.get(walk))
+            job.sequence.tokens.append(token)
+            if job.drafter:
+                job.drafter.observe(token)
+            if self._model.asynchronous and not drafted and not last:
+                self._unsettled.append(job)
+            elif self._settle(job) and drafted:
+                self._planner.advance(job.sequence, 1)
+                self._accepted += 1
+                going_on.append(_Walk(job, walk.row + 1, walk.draft[1:]))
         return going_on
 
-    def _follow(self, job: Job) -> bool:
-        """Brings the sequence into line with its reply. Returns whether it simply goes on."""
+    def _settle(self, job: Job) -> bool:
+        """Has the newest token parsed. Returns whether the sequence simply goes on from it."""
         sequence, generation = job.sequence, job.reply.generation
-        if job.reply.ended:
+        with isolated(generation):
+            job.reply.settle()
+        if job.reply.ended or generation.error:
             return False
-        change = len(generation.prompt) + len(generation.tokens) - len(sequence.tokens)
-        if change == 1:
-            sequence.tokens.append(generation.tokens[-1])
+        if taken_back := len(sequence.tokens) - len(generation.prompt) - len(generation.tokens):
+            del sequence.tokens[-taken_back:]
+            self._planner.requeue(sequence)
             if job.drafter:
-                job.drafter.observe(generation.tokens[-1])
-            return True
-        if change and job.drafter:
-            job.drafter.take_back(-change)
-        del sequence.tokens[len(sequence.tokens) + change :]
-        self._planner.requeue(sequence)
-        return False
+                job.drafter.take_back(taken_back)
+        return not taken_back
 
     def _report(self, job: Job) -> Update:
         request_id = job.sequence.id
@@ -200,7 +221,7 @@ def _measure(model: Model) -> StepCosts:
 
     def seconds(rows: int) -> float:
         started = time.perf_counter()
-        model.forward([Span([0] * rows, 0, [0], 1)]).sum().item()
+        model.forward([Span([0] * rows, 0, [0], 1, model.new_state())]).sum().item()
         return time.perf_counter() - started
 
     seconds(1)

@@ -50,7 +50,7 @@ class Request:
     must_call: bool = False
     json_answer: bool = False
     stops: tuple[str, ...] = ()
-    reins: Reins = Reins()
+    reins: Reins = field(default_factory=Reins)
     logprobs: int | None = None  # how many alternatives to report for each token
     score_prompt: bool = False
     tenant: str = ""  # cached pages and drafts are shared only within one

@@ -50,7 +50,8 @@ class PagePool:
 
     def match(self, root: Page, tokens: Sequence[int]) -> tuple[list[Page], int]:
         """The pages that hold the longest known start of `tokens`, and its length."""
-        path, length, parent = [], 0, root
+        path: list[Page] = []
+        length, parent = 0, root
         while length == len(path) * PAGE_SIZE:
             wanted = tuple(tokens[length : length + PAGE_SIZE])
             at = bisect_left(parent.children, wanted, key=_by_tokens)
@@ -64,7 +65,7 @@ class PagePool:
         return path, length
 
     def claim(self, path: list[Page], cached: int, total: int) -> list[Page] | None:
-        """Pages for `total` tokens, the first `cached` taken from `path`. None if they don't fit."""
+        """Pages for `total` tokens, the first `cached` taken from `path`. None if too few."""
         whole, part = divmod(cached, PAGE_SIZE)
         # An idle page that we would only continue need not be copied.
         continued = bool(part) and not path[whole].users and len(path[whole].tokens) == part

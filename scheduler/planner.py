@@ -3,15 +3,16 @@
 from bisect import insort
 from operator import attrgetter
 
-from runtime.batch import PAGE_SIZE
 from scheduler.costs import StepCosts
 from scheduler.pages import PagePool, pages_for
 from scheduler.sequence import Sequence
+from scheduler.snapshots import Snapshots
 
 # How long a step may take: streams wait for it, and so do arrivals and aborts.
 STREAMING_STEP = 0.17
 QUIET_STEP = 0.5
 OLDEST_SHARE = 0.25  # of a step's prompt work, so that short prompts cannot starve a long one
+WORTH_WAITING = 8  # shared tokens that another sequence is about to compute
 
 _by_age = attrgetter("id")
 Plan = dict[Sequence, int]  # how many tokens of each
@@ -22,22 +23,31 @@ class Planner:
     all its tokens. The oldest is never preempted, and the pool can hold it, so it always ends.
     """
 
-    def __init__(self, pool: PagePool, costs: StepCosts, max_rows: int) -> None:
+    def __init__(
+        self,
+        pool: PagePool,
+        costs: StepCosts,
+        max_rows: int,
+        max_running: int,
+        snapshots: Snapshots | None = None,
+    ) -> None:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.preemptions = 0
         self.max_rows = max_rows
         self._pool = pool
         self._costs = costs
-        self._max_running = max(1, max_rows // 3)
+        self._max_running = max_running
+        self._snapshots = snapshots
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_by_age)
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence.pages else self.waiting).remove(sequence)
+        self._save_state(sequence)
         self._pool.release(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+        sequence.pages, sequence.computed, sequence.state = [], 0, None
 
     def requeue(self, sequence: Sequence) -> None:
         """It will take back from the cache whatever is still there, and recompute the rest."""
@@ -63,6 +73,14 @@ class Planner:
         span = range(sequence.computed, sequence.computed + count)
         self._pool.publish(sequence.root, sequence.pages, sequence.tokens, span)
         sequence.computed = span.stop
+        if sequence.computed in sequence.landmarks:
+            self._save_state(sequence)
+
+    def _save_state(self, sequence: Sequence) -> None:
+        if self._snapshots and sequence.state and sequence.pending >= 0:
+            self._snapshots.save(
+                sequence.root, sequence.tokens[: sequence.computed], sequence.state
+            )
 
     def _grow_running(self) -> bool:
         """Whether anything had to be preempted."""
@@ -78,14 +96,21 @@ class Planner:
             if len(self.running) >= self._max_running:
                 return
             reusable = [] if sequence.uncached else sequence.tokens[:-1]  # the last gives logits
-            path, cached = self._pool.match(sequence.root, reusable)
-            if cached + PAGE_SIZE <= len(reusable) and self._is_coming(
-                sequence, cached + PAGE_SIZE
-            ):
+            path, matched = self._pool.match(sequence.root, reusable)
+            cached, state = matched, None
+            if self._snapshots:
+                cached, state = self._snapshots.latest(sequence.root, reusable[:matched])
+            wanted = max(matched, cached + WORTH_WAITING)
+            if wanted <= len(reusable) and self._is_coming(sequence, wanted):
                 continue
             if not (pages := self._pool.claim(path, cached, len(sequence.tokens))):
                 return  # those behind it wait too, or it might never find room
-            sequence.pages, sequence.computed = pages, cached
+            sequence.pages, sequence.computed, sequence.state = (
+                pages,
+                cached,
+                state and state.copy(),
+            )
+            sequence.landmarks.add(matched)  # where two prompts part, a third may too
             sequence.cached = cached if sequence.cached is None else sequence.cached
             self.waiting.remove(sequence)
             insort(self.running, sequence, key=_by_age)
@@ -112,6 +137,6 @@ class Planner:
             done = plan.get(sequence, 0)
             start = sequence.computed + done
             count = min(costs.rows_within(start, work * share), int(rows * share))
-            if (count := min(max(count, share < 1), sequence.pending - done)) > 0:
+            if (count := min(max(count, share < 1), sequence.stride - done)) > 0:
                 plan[sequence] = done + count
                 work, rows = work - costs.work(start, count, 0), rows - count

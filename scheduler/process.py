@@ -21,7 +21,7 @@ from logits.guide import Grammars, Guide
 from parsers.vocabulary import Vocabulary
 from runtime.batch import PAGE_SIZE
 from runtime.errors import LoadError
-from runtime.model import load_model
+from runtime.model import Model
 from scheduler.engine import Engine, failure
 from scheduler.messages import (
     LENGTH,
@@ -64,7 +64,7 @@ class EngineProcess:
 
     def _load(self) -> tuple[Engine, Grammars]:
         load: Load = self._inbox.get()
-        model = load_model(load.options, lambda share: self._send(Progress("Loading", share)))
+        model = Model(load.options, lambda share: self._send(Progress("Loading", share)))
         self._send(Progress("Warming up (a first start also compiles kernels)"))
         language: Language = self._inbox.get()
         vocabulary = Vocabulary(

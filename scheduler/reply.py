@@ -50,16 +50,26 @@ class Reply:
         self._events: list[Event] = []
         self._logprobs: list[Logprob] = []
 
-    def add(self, token: int, scores: Scores | None) -> None:
-        """Afterwards `generation.tokens` is one longer, unless a guard has taken some back."""
+    def append(self, token: int, scores: Scores | None) -> bool:
+        """Returns whether the token is plainly the last. `settle` must follow before the next."""
         generation, sampling = self.generation, self.request.sampling
-        if not sampling.max_tokens:  # only the prompt's logprobs were wanted
-            self._end("length")
-            return
         generation.append(token)
         self._unread_scores.append(scores)
+        return token in generation.vocabulary.ends or len(generation.tokens) >= sampling.max_tokens
+
+    def settle(self) -> None:
+        """Parses the new token. The reply may end, or a guard may take some tokens back."""
+        generation, sampling = self.generation, self.request.sampling
+        token = generation.tokens[-1]
+        if not sampling.max_tokens:  # only the prompt's logprobs were wanted
+            generation.truncate(0)
+            self._end("length")
+            return
         if token in generation.vocabulary.ends and not sampling.ignore_eos:
             self._read_to(len(generation.tokens) - 1)
+            # Evaluation harnesses count on a plain completion scoring its last token too.
+            if not self.request.phase and (scores := self._unread_scores[-1]):
+                self.add_logprob(token, scores)
             self._end("stop")
             return
         self._read_to(self._cleared())

@@ -45,7 +45,7 @@ class Access:
             and not (found and is_loopback(found["six"] or found["name"]))
         ):
             raise ApiError(
-                "The `Host` header is not a loopback name. Set --api-key to serve others.",
+                "The `Host` header is not a loopback name. Other names need --api-key.",
                 status=403,
             )
         allowed = {f"http://{host}", f"https://{host}", *settings.allowed_origins}

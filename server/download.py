@@ -8,16 +8,18 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 from server.errors import StartError
 
 # Never *.bin or *.pt: those are pickles, and loading one runs its code.
-WANTED = ["*.json", "model*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+WANTED = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 UNWANTED = ["original/*", "onnx/*", "metal/*", "runs/*"]
 
 
-def locate(model: str, remote_code: bool) -> Path:
+def locate(model: str, remote_code: bool, weights: bool) -> Path:
     folder = Path(model).expanduser()
     if not folder.is_dir():
         if folder.exists() or model.startswith(("/", ".", "~")):
             raise StartError(f"{model} is not a folder. Give a checkpoint's folder or a hub id.")
-        folder = _download(model, WANTED + ["*.py"] * remote_code)
+        folder = _download(
+            model, WANTED + ["*.py"] * remote_code + ["model*.safetensors"] * weights
+        )
     if not (folder / "config.json").is_file():
         raise StartError(f"{model} has no config.json. Choose a transformers checkpoint.")
     return folder.absolute()
@@ -32,7 +34,7 @@ def _download(model: str, wanted: list[str]) -> Path:
         ) from error
     except (RepositoryNotFoundError, HFValidationError) as error:
         raise StartError(
-            f"There is no folder or hub model {model!r}. Check the name, or set HF_TOKEN if it is private."
+            f"There is no folder or hub model {model!r}. Check the name, or set HF_TOKEN."
         ) from error
     except Exception as error:  # the network, the disk, or a mirror that answers in its own way
         reason = str(error).partition("\n")[0][:200]

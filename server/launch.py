@@ -17,7 +17,7 @@ from server import limits
 from server.app import build_app
 from server.errors import StartError
 from server.prompt.language import ModelText
-from server.service import Service
+from server.service import SHUTTING_DOWN, Service
 from server.settings import Settings
 
 log = logging.getLogger("reins")
@@ -93,7 +93,7 @@ class _Server(uvicorn.Server):
         service = self._service
         service.draining = True
         self._loop.call_later(
-            service.settings.grace_seconds, service.engine.fail_all, service.unavailable
+            service.settings.grace_seconds, service.engine.fail_all, SHUTTING_DOWN
         )
 
 
@@ -111,5 +111,5 @@ def _banner(service: Service, text: ModelText, listener: socket.socket) -> str:
         f"  format   {text.language.format.name}{caveat}\n"
         f"  device   {model.device}, {model.dtype}\n"
         f"  context  {model.max_length:,} tokens, in a KV cache of {model.cache_tokens:,}\n"
-        f"Try it:\n  curl {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'"
+        f"Try it:\n  curl {url}/v1/chat/completions{key} -d '{body}'"
     )

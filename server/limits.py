@@ -15,5 +15,5 @@ LOGIT_BIASES = 1024
 TOP_LOGPROBS = 20
 # A client that stops reading
 SEND_SECONDS = 30
-UNSENT_UPDATES = 4096  # for each choice
+UNSENT_UPDATES = 2048  # for each choice
 STORED_RESPONSE_BYTES = 256 << 20

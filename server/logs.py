@@ -1,4 +1,4 @@
-"""Log lines, as text or as JSON. A record's `fields` are its figures; none holds a request's text."""
+"""Log lines, as text or as JSON. A record's `fields` are its figures, never a request's text."""
 
 import json
 import logging

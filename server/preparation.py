@@ -1,4 +1,4 @@
-"""Makes engine requests of a conversation or a plain prompt. It can be slow, so it runs in a thread."""
+"""Makes engine requests of a conversation or a plain prompt. Slow enough for a thread."""
 
 import secrets
 from dataclasses import replace
@@ -122,7 +122,7 @@ class Preparer:
             | self._defaults
             | {k: v for k, v in given.items() if v is not None}
         )
-        sampling = Sampling(**chosen | {"max_tokens": min(chosen["max_tokens"], room)})
+        sampling = replace(Sampling(**chosen), max_tokens=min(chosen["max_tokens"], room))
         seed = secrets.randbits(63) if options.seed is None else options.seed
         predicted = asked.prediction[: 16 * sampling.max_tokens]
         request = Request(

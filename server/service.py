@@ -29,6 +29,7 @@ from server.run import Run
 from server.settings import Settings
 
 T = TypeVar("T")
+SHUTTING_DOWN = "The server is shutting down."
 log = logging.getLogger("reins")
 
 
@@ -47,7 +48,7 @@ class Service:
 
     @property
     def unavailable(self) -> str | None:
-        return self.engine.fault or ("The server is shutting down." if self.draining else None)
+        return self.engine.fault or (SHUTTING_DOWN if self.draining else None)
 
     async def prepare(
         self, conversation: Conversation, asked: Asked

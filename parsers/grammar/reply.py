@@ -116,7 +116,13 @@ class _ReplyGrammar:
         opening = lark.join(
             *lark.pattern(format.wrapping.before_thought), *lark.literal(thinking.opener)
         )
-        lark.define(start, [turn, f"{self._lead()} {opening} {thought}"])
+        starts = [turn, f"{self._lead()} {opening} {thought}"]
+        if phase is Phase.HEADER and demands.tools and not self._routing:
+            # The prompt has begun the first header, which may name the tool.
+            frame = format.frames[0]
+            opener = lark.join(self._names[Slot.NAME], *lark.literal(frame.opener))
+            starts.append(f"{opener} {self._forced_frame(frame)}")
+        lark.define(start, starts)
         return thought if phase is Phase.THINKING else start
 
     def _lead(self) -> str:
@@ -161,13 +167,12 @@ class _ReplyGrammar:
         return f"BLANK {value} {self._pattern(self._format.wrapping.after)}"
 
     def _forced_calls(self) -> list[str]:
-        lark = self._lark
-        lead = f"{self._lead()} {self._pattern(self._format.wrapping.before_call)}"
-        return [
-            f"{lead} {lark.join(*lark.literal(frame.opener))} {self._forced_frame(frame)}"
-            for frame in self._format.frames
-            if not frame.only_first
-        ]
+        frames = (frame for frame in self._format.frames if not frame.only_first)
+        return [f"{self._lead()} {self._opening(f)} {self._forced_frame(f)}" for f in frames]
+
+    def _opening(self, frame: Frame) -> str:
+        lead = self._lark.pattern(self._format.wrapping.before_call, self._names)
+        return self._lark.join(*lead, *self._lark.literal(frame.opener))
 
     def _forced_frame(self, frame: Frame) -> str:
         """After the opener: this frame, and then only more like it."""
@@ -176,10 +181,8 @@ class _ReplyGrammar:
             return self._frame(frame, self._ending)
         then = lark.reserve()
         rule = self._frame(frame, then)
-        lead = self._pattern(self._format.wrapping.before_call) if self._format.messages else ""
         closer = f"({lark.join(*lark.literal(frame.closer))})?" if self._format.messages else ""
-        again = f"BLANK {closer} {lead} {lark.join(*lark.literal(frame.opener))} {rule}"
-        lark.define(then, [self._ending, again])
+        lark.define(then, [self._ending, f"BLANK {closer} {self._opening(frame)} {rule}"])
         return rule
 
     def _routed_calls(self, routing: Routing, start: str) -> str:

@@ -18,7 +18,7 @@ _UNICODE = (
     rf"|u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"  # surrogates only in pairs
 )
 _JSON_CHARACTER = rf'([^"\\\x00-\x1f]|\\(["\\\/bfnrt]|{_UNICODE}))'
-_PYTHON_ESCAPE = rf"\\([^xuU]|x{_HEX}{{2}}|U000{_HEX}{{5}}|{_UNICODE})"
+_PYTHON_ESCAPE = rf"\\([^xuU]|x{_HEX}{{2}}|U00(0{_HEX}|10){_HEX}{{4}}|{_UNICODE})"
 _INTEGER = "-?(0|[1-9][0-9]*)"
 _DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 _TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?([zZ]|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"

@@ -1,18 +1,13 @@
-"""Rotary embedding and paged attention.
-
-One head's part of a page holds its keys, then its values, each as panels for `multiply`: keys
-with a column for each token, values with a column for each dimension. Queries lie as
-[kv head, row, head within the group, head_size], so those that read one kv head form a matrix.
-"""
+"""Paged attention, over the layout that `store` describes."""
 
 import numpy as np
 
 from runtime.batch import PAGE_SIZE
 from runtime.cpu.instructions import Context, Instruction
 from runtime.cpu.machine import FLOAT, Pointer, kernel, pointer
-from runtime.cpu.rowwise import normalise
+from runtime.cpu.store import head_cache
 from runtime.cpu.target import LANES, PANEL, TILE_ROWS
-from runtime.cpu.tiles import Grid, multiply, panel_offset
+from runtime.cpu.tiles import Grid, multiply
 from runtime.cpu.vectors import (
     LOG2_E,
     exp2,
@@ -23,6 +18,7 @@ from runtime.cpu.vectors import (
     splat,
     store,
     store_one,
+    tanh,
 )
 
 # Softmax is updated once a block. Blocks lie at fixed positions, so a row's result is the same
@@ -38,71 +34,21 @@ def scratch_size(group: int, padded_head: int) -> int:
 
 
 @kernel
-def _head_cache(op: Instruction, context: Context, page: int, head: int) -> Pointer:
-    sizes = context.sizes
-    offset = page * sizes.page_stride + head * PAGE_SIZE * (sizes.head_size + sizes.padded_head)
-    return pointer(op.cache, context.stored) + offset
-
-
-@kernel
-def _rotate(op: Instruction, context: Context, row: int, head: Pointer, norm: int) -> None:
-    size, half = context.sizes.head_size, context.sizes.head_size // 2
-    if op.weight:
-        weight = pointer(op.weight, FLOAT) + norm * size
-        normalise(head, weight, head, size, context.sizes.norm_epsilon)
-    for at in range(half):
-        first, second = head[at], head[half + at]
-        cos, sin = context.cos[row, at], context.sin[row, at]
-        head[at], head[half + at] = first * cos - second * sin, second * cos + first * sin
-
-
-@kernel
-def rotate_and_store(op: Instruction, context: Context, row: int) -> None:
-    sizes, slots, stored = context.sizes, context.batch.slots, context.stored
-    size, group = sizes.head_size, sizes.heads // sizes.kv_heads
-    source = pointer(op.source, FLOAT) + row * op.source_stride
-    page, token = divmod(slots[row], PAGE_SIZE)
-    # Values are read in pairs of tokens, and a stale partner could be NaN, which no zero cancels.
-    lone = token % 2 == 0 and (row + 1 == len(slots) or slots[row + 1] != slots[row] + 1)
-    for head in range(sizes.kv_heads):
-        queries = pointer(op.target, context.operand) + (head * len(slots) + row) * group * size
-        first = source + head * group * size
-        for member in range(group):
-            _rotate(op, context, row, first + member * size, 0)
-        for at in range(group * size):
-            store_one(queries + at, first[at])
-        key = source + (sizes.heads + head) * size
-        value = key + sizes.kv_heads * size
-        _rotate(op, context, row, key, 1)
-        keys = _head_cache(op, context, page, head)
-        values = keys + PAGE_SIZE * size
-        keys = keys + token // PANEL * PANEL * size
-        for at in range(size):
-            store_one(keys + panel_offset(at, token % PANEL, stored), key[at])
-            panel = values + at // PANEL * PANEL * PAGE_SIZE
-            store_one(panel + panel_offset(token, at % PANEL, stored), value[at])
-            if lone:
-                store_one(panel + panel_offset(token + 1, at % PANEL, stored), 0.0)
-
-
-@kernel
-def _task_rows(context: Context) -> int:
+def _task_rows(op: Instruction, context: Context) -> int:
     """As many rows as fill a task, but few enough that every thread has work."""
-    sizes, rows = context.sizes, len(context.batch.tokens)
-    parts = -(-2 * context.threads // sizes.kv_heads)
-    return max(1, min(TASK_QUERIES // (sizes.heads // sizes.kv_heads), -(-rows // parts)))
+    parts = -(-2 * context.threads // op.kv_heads)
+    return int(max(1, min(TASK_QUERIES // op.group, -(-context.rows // parts))))
 
 
 @kernel
-def count_tasks(context: Context) -> int:
-    return context.sizes.kv_heads * -(-len(context.batch.tokens) // _task_rows(context))
+def count_tasks(op: Instruction, context: Context) -> int:
+    return int(op.kv_heads * -(-context.rows // _task_rows(op, context)))
 
 
 @kernel
-def _soften(
-    scores: Pointer, weights: Pointer, count: int, scale: float, state: Pointer, width: int
-) -> None:
+def _soften(op: Instruction, scores: Pointer, weights: Pointer, count: int, state: Pointer) -> None:
     """One query's online softmax. `state` is its sums of values, its top score and its total."""
+    width, scale = op.width, np.float32(op.scale * LOG2_E)
     tops = splat(state[width])
     for at in range(0, count, PANEL):
         tops = maximum(tops, maximum(load(scores + at), load(scores + (at + LANES))))
@@ -122,6 +68,19 @@ def _soften(
 
 
 @kernel
+def _restrict(op: Instruction, scores: Pointer, count: int, end: int) -> None:
+    """Caps one query's scores, and hides the keys from `end` on and those before its window."""
+    if op.softcap:
+        cap = splat(op.softcap / op.scale)
+        for at in range(0, count, LANES):
+            store(scores + at, tanh(load(scores + at) / cap) * cap)
+    for hidden in range(min(end - op.window, count)):
+        scores[hidden] = -np.inf
+    for hidden in range(end, count):
+        scores[hidden] = -np.inf
+
+
+@kernel
 def _attend_block(
     op: Instruction,
     context: Context,
@@ -132,44 +91,36 @@ def _attend_block(
     scratch: Pointer,
 ) -> None:
     """Adds one block of keys to the states of rows that all read the same pages in it."""
-    batch, sizes = context.batch, context.sizes
-    size, width, group = sizes.head_size, sizes.padded_head, sizes.heads // sizes.kv_heads
+    batch, size, group = context.batch, op.head_size, op.group
     first, last = rows
     count = (last - first) * group
     table = batch.page_tables[batch.spans[last - 1]]
     length = min(BLOCK, batch.positions[last - 1] + 1 - block)
     pages, first_page = -(-length // PAGE_SIZE), block // PAGE_SIZE
-    queries = (
-        pointer(op.source, context.operand) + (head * len(batch.tokens) + first) * group * size
-    )
+    queries = pointer(op.source, context.operand) + (head * context.rows + first) * group * size
     weights = pointer(scratch + count * SCORE_STRIDE, context.operand)
     for page in range(pages):
-        keys = _head_cache(op, context, table[first_page + page], head)
-        scores = Grid(scratch + page * PAGE_SIZE, SCORE_STRIDE)
-        panels, values = Grid(keys, PANEL * size), keys + PAGE_SIZE * size
+        keys = head_cache(op, context, table[first_page + page], head)
+        scores, panels = Grid(scratch + page * PAGE_SIZE, SCORE_STRIDE), Grid(keys, PANEL * size)
+        values = keys + PAGE_SIZE * size
         multiply(
             Grid(queries, size), count, panels, PAGE_SIZE // PANEL, size, scores, False, values
         )
-    scale = np.float32(LOG2_E / np.sqrt(size))
     for query in range(count):
-        row_scores = scratch + query * SCORE_STRIDE
-        end = batch.positions[first + query // group] + 1 - block
-        for hidden in range(min(end - op.window, length)):
-            row_scores[hidden] = -np.inf
-        for hidden in range(end, pages * PAGE_SIZE):
-            row_scores[hidden] = -np.inf
+        own, end = query * SCORE_STRIDE, batch.positions[first + query // group] + 1 - block
+        _restrict(op, scratch + own, pages * PAGE_SIZE, end)
         state = states.start + query * states.stride
-        _soften(row_scores, weights + query * SCORE_STRIDE, pages * PAGE_SIZE, scale, state, width)
+        _soften(op, scratch + own, weights + own, pages * PAGE_SIZE, state)
     for page in range(pages):
-        values = _head_cache(op, context, table[first_page + page], head) + PAGE_SIZE * size
+        values = head_cache(op, context, table[first_page + page], head) + PAGE_SIZE * size
         later = table[min(first_page + page + BLOCK // PAGE_SIZE, len(table) - 1)]
         depth = min(PAGE_SIZE, (length - page * PAGE_SIZE + 1) // 2 * 2)
         left, right = (
             Grid(weights + page * PAGE_SIZE, SCORE_STRIDE),
             Grid(values, PANEL * PAGE_SIZE),
         )
-        following = _head_cache(op, context, later, head)
-        multiply(left, count, right, width // PANEL, depth, states, True, following)
+        following = head_cache(op, context, later, head)
+        multiply(left, count, right, op.width // PANEL, depth, states, True, following)
 
 
 @kernel
@@ -193,20 +144,23 @@ def _same_pages(context: Context, row: int, block: int) -> bool:
 @kernel
 def attend(op: Instruction, context: Context, task: int, scratch: Pointer) -> None:
     """One kv head, for some neighbouring rows."""
-    batch, sizes = context.batch, context.sizes
-    size, width, group = sizes.head_size, sizes.padded_head, sizes.heads // sizes.kv_heads
-    head, part = divmod(task, count_tasks(context) // sizes.kv_heads)
-    first = part * _task_rows(context)
-    last = min(first + _task_rows(context), len(batch.tokens))
+    size, width, group = op.head_size, op.width, op.group
+    head, part = divmod(task, count_tasks(op, context) // op.kv_heads)
+    first = part * _task_rows(op, context)
+    last = min(first + _task_rows(op, context), context.rows)
     count = (last - first) * group
     states = Grid(scratch + 2 * count * SCORE_STRIDE, width + LANES)
     for query in range(count):
         state = states.start + query * states.stride
-        for at in range(width + 2):
-            state[at] = LOWEST if at == width else 0
+        for at in range(width):
+            state[at] = 0
+        state[width], state[width + 1] = LOWEST, 0
+        if op.bias:  # a sink is a first key whose value is zero
+            sink = pointer(op.bias, FLOAT)[head * group + query % group]
+            state[width], state[width + 1] = sink / op.scale, 1
     longest = 0
     for row in range(first, last):
-        longest = max(longest, batch.positions[row] + 1)
+        longest = max(longest, context.batch.positions[row] + 1)
     for block in range(0, longest, BLOCK):
         row = first
         while row < last:

@@ -1,6 +1,6 @@
 """Raw pointers and atomics for Numba code.
 
-A pointer is typed by an example value: `FLOAT`, or a uint16, which here always holds a bfloat16.
+A pointer is typed by an example value: one of those below. A uint16 always holds a bfloat16.
 """
 
 import operator
@@ -17,6 +17,8 @@ Kind: TypeAlias = Any  # an example value, there for its type
 
 FLOAT = np.float32(0)
 BFLOAT = np.uint16(0)
+SHORT = np.int16(0)
+BYTE = np.int8(0)
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
 # Kernels allocate nothing, so they need no reference counts, which would be contended atomics.

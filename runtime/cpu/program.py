@@ -13,7 +13,7 @@ import numpy as np
 from numba import njit
 
 from runtime.batch import PAGE_SIZE
-from runtime.cpu import attention, linear, rowwise, target
+from runtime.cpu import attention, linear, rowwise, store, target
 from runtime.cpu.instructions import Code, Context, Instruction
 from runtime.cpu.machine import (
     FLOAT,
@@ -32,7 +32,7 @@ SPINS_BEFORE_YIELDING = 20_000
 @kernel
 def _count_tasks(op: Instruction, context: Context, rows: int) -> int:
     if op.code == Code.ATTEND:
-        return int(attention.count_tasks(context))
+        return int(attention.count_tasks(op, context))
     if rows and op.code in (Code.LINEAR, Code.GATED):
         return int(linear.count_tasks(op))
     return rows
@@ -41,15 +41,17 @@ def _count_tasks(op: Instruction, context: Context, rows: int) -> int:
 @kernel
 def _run_task(op: Instruction, context: Context, rows: int, task: int, scratch: Pointer) -> None:
     if op.code == Code.LINEAR:
-        linear.linear(op, context, rows, task)
+        linear.linear(op, context, rows, task, scratch)
     elif op.code == Code.GATED:
         linear.gated(op, context, rows, task, scratch)
     elif op.code == Code.ATTEND:
         attention.attend(op, context, task, scratch)
     elif op.code == Code.ROTATE:
-        attention.rotate_and_store(op, context, task)
+        store.rotate_and_store(op, context, task)
     elif op.code == Code.NORM:
         rowwise.norm(op, context, task)
+    elif op.code == Code.QUANTIZE:
+        rowwise.quantize(op, context, task)
     elif op.code == Code.EMBED:
         rowwise.embed(op, context, task)
     else:
@@ -62,7 +64,7 @@ def _run_instruction(
 ) -> None:
     """`counters` holds the tasks taken from each thread's stretch, then the tasks finished."""
     threads = context.threads
-    rows = len(context.batch.outputs if op.outputs_only else context.batch.tokens)
+    rows = len(context.batch.outputs) if op.outputs_only else context.rows
     tasks, finished = _count_tasks(op, context, rows), counters + threads * COUNTER_STRIDE
     mine = 0
     for turn in range(threads):
@@ -85,7 +87,9 @@ def _run_instruction(
 def _compile_worker() -> Any:
     # Numba's cache notices changes to a function's own file and closure, not to what it calls.
     sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
-    version = f"{hashlib.sha256(sources).hexdigest()} {PAGE_SIZE} {target.LANES} {target.TILE_ROWS}"
+    version = (
+        f"{hashlib.sha256(sources).hexdigest()} {PAGE_SIZE} {target.LANES} {target.INTEGER_PAIRS}"
+    )
 
     @njit(nogil=True, cache=True)
     def work(
@@ -105,9 +109,11 @@ work = _compile_worker()
 class Workers:
     """Threads that sleep between passes."""
 
-    def __init__(self, scratch_addresses: list[int]) -> None:
-        self._scratch = scratch_addresses
-        self._pool = ThreadPoolExecutor(len(scratch_addresses), "kernels")
+    def __init__(self, scratch: np.ndarray) -> None:
+        """`scratch` has a row for each thread."""
+        self.count = len(scratch)
+        self._scratch = [row.ctypes.data for row in scratch]
+        self._pool = ThreadPoolExecutor(self.count, "kernels")
 
     def run(self, program: np.ndarray, context: Context) -> None:
         counters = np.zeros((len(program), (context.threads + 1) * COUNTER_STRIDE), np.int64)

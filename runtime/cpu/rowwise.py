@@ -3,10 +3,20 @@
 import numpy as np
 
 from runtime.cpu.instructions import Context, Instruction
-from runtime.cpu.machine import BFLOAT, FLOAT, Pointer, kernel, pointer
+from runtime.cpu.machine import BFLOAT, FLOAT, SHORT, Pointer, kernel, pointer
 from runtime.cpu.target import LANES, PANEL
 from runtime.cpu.tiles import panel_offset
-from runtime.cpu.vectors import lane_sum, load, load_one, multiply_add, splat, store, store_one
+from runtime.cpu.vectors import (
+    lane_maximum,
+    lane_sum,
+    load,
+    load_one,
+    maximum,
+    multiply_add,
+    splat,
+    store,
+    store_one,
+)
 
 
 @kernel
@@ -39,7 +49,7 @@ def normalise(source: Pointer, weight: Pointer, target: Pointer, width: int, eps
 def norm(op: Instruction, context: Context, row: int) -> None:
     source = pointer(op.source, FLOAT) + row * op.source_stride
     target = pointer(op.target, context.operand) + row * op.target_stride
-    normalise(source, pointer(op.weight, FLOAT), target, op.width, context.sizes.norm_epsilon)
+    normalise(source, pointer(op.weight, FLOAT), target, op.width, op.epsilon)
 
 
 @kernel
@@ -49,3 +59,19 @@ def keep(op: Instruction, context: Context, row: int) -> None:
     target = pointer(op.target, BFLOAT) + row * op.target_stride
     for at in range(op.width):
         target[at] = source[at]
+
+
+@kernel
+def quantize(op: Instruction, context: Context, row: int) -> None:
+    """Rounds a row to int16, as finely as it can be without overflowing a product's int32 sums."""
+    source = pointer(op.source, context.operand) + row * op.source_stride
+    target = pointer(op.target, SHORT) + row * op.target_stride
+    largest = total = splat(0.0)
+    for at in range(0, op.depth, LANES):  # buffers are padded with zeros
+        size = maximum(load(source + at), splat(0.0) - load(source + at))
+        largest, total = maximum(largest, size), total + size
+    most_total = 2**31 // 128 - op.depth
+    scale = max(lane_sum(total) / most_total, lane_maximum(largest) / 32766, 1e-30)
+    pointer(op.row_scales, FLOAT)[row] = scale
+    for at in range(0, op.depth, LANES):
+        store(target + at, load(source + at) * splat(1 / scale))

@@ -14,3 +14,9 @@ PANEL = 2 * LANES
 NATIVE_PAIRS = _WIDE and "+avx512bf16" in _FEATURES
 # Whether the left side of a product with bfloat16 weights is rounded to bfloat16 as well.
 PAIRED_OPERANDS = NATIVE_PAIRS
+# The instruction that does the same for int16, if there is one that LLVM needs telling about.
+INTEGER_PAIRS = ""
+if "+avx512bw" in _FEATURES:
+    INTEGER_PAIRS = "llvm.x86.avx512.pmaddw.d.512"
+elif "+avx2" in _FEATURES and not _WIDE:
+    INTEGER_PAIRS = "llvm.x86.avx2.pmadd.wd"

@@ -1,7 +1,7 @@
 """The one matrix product that linears and attention share.
 
-The right side is cut into panels of PANEL columns. A float32 panel is [depth, PANEL]; a bfloat16
-panel is [depth / 2, PANEL, 2], so that one 32-bit lane holds two steps of one column. Each sum is
+The right side is cut into panels of PANEL columns. A float32 panel is [depth, PANEL]; a bfloat16 or
+int8 one is [depth / 2, PANEL, 2], so that one lane holds two steps of one column. Each sum is
 added up in depth order whatever the tile's shape, so a row's result does not depend on its batch.
 """
 
@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from runtime.cpu.machine import I32, I64, Kind, Pointer, call, kernel
-from runtime.cpu.target import LANES, NATIVE_PAIRS, PANEL, TILE_ROWS
+from runtime.cpu.target import INTEGER_PAIRS, LANES, NATIVE_PAIRS, PANEL, TILE_ROWS
 from runtime.cpu.vectors import FLOATS, WORDS, emit_multiply_add, emit_splat
 
 # (rows, panels). With few rows, two panels at once give enough independent sums to hide latency.
@@ -36,11 +36,17 @@ class _BFloatType(ir.Type):
 
 
 _HALVES = ir.VectorType(_BFloatType(), 2 * LANES)
+_SHORT_PAIRS = ir.VectorType(ir.IntType(16), 2 * LANES)
+_BYTE_PAIRS = ir.VectorType(ir.IntType(8), 2 * LANES)
+
+
+def _steps(kind: Any) -> int:
+    return 1 if kind == types.float32 else 2
 
 
 @intrinsic
 def steps_per_lane(_: Any, kind: Any) -> Any:
-    return types.int64(kind), lambda *_: I64(32 // kind.bitwidth)
+    return types.int64(kind), lambda *_: I64(_steps(kind))
 
 
 @kernel
@@ -55,6 +61,10 @@ def _widen(builder: Any, pairs: Any, half: int) -> Any:
     return builder.bitcast(bits, FLOATS)
 
 
+def _add_product(builder: Any, total: Any, a: Any, b: Any) -> Any:
+    return emit_multiply_add(builder, builder.bitcast(a, FLOATS), builder.bitcast(b, FLOATS), total)
+
+
 def _dot_pairs(builder: Any, total: Any, a: Any, b: Any) -> Any:
     if NATIVE_PAIRS:
         halves = (builder.bitcast(side, _HALVES) for side in (a, b))
@@ -66,43 +76,64 @@ def _dot_pairs(builder: Any, total: Any, a: Any, b: Any) -> Any:
     return total
 
 
+def _dot_integers(builder: Any, total: Any, a: Any, b: Any) -> Any:
+    """Like `_dot_pairs`, for int16. The sums are int32, kept in the bits of a float vector."""
+    a, b = (builder.bitcast(side, _SHORT_PAIRS) for side in (a, b))
+    if INTEGER_PAIRS:
+        added = call(builder, INTEGER_PAIRS, WORDS, a, b)
+    else:
+        products = builder.mul(
+            *(builder.sext(side, ir.VectorType(I32, 2 * LANES)) for side in (a, b))
+        )
+        halves = (WORDS(list(range(half, 2 * LANES, 2))) for half in (0, 1))
+        added = builder.add(*(builder.shuffle_vector(products, products, half) for half in halves))
+    return builder.bitcast(builder.add(builder.bitcast(total, WORDS), added), FLOATS)
+
+
 def _load(builder: Any, address: Any, kind: Any) -> Any:
-    return builder.load(builder.bitcast(address, kind.as_pointer()), align=4)
+    return builder.load(builder.bitcast(address, kind.as_pointer()), align=2)
 
 
-def _emit_step(builder: Any, lefts: list[Any], rights: list[Any], sums: list[list[Any]]) -> None:
-    """One lane's worth of depth: one step of float32 weights, or two of bfloat16."""
-    paired_left, paired_right = (side[0].type.pointee != ir.FloatType() for side in (lefts, rights))
-    for half in range(2 if paired_right and not paired_left else 1):
-        columns = [_load(builder, right, WORDS if paired_right else FLOATS) for right in rights]
-        if paired_right and not paired_left:
+def _emit_step(
+    builder: Any, kinds: tuple[Any, Any], lefts: list[Any], rights: list[Any], sums: list[list[Any]]
+) -> None:
+    """One lane's worth of depth: one step of float32 weights, or two of the narrower types."""
+    widened = kinds == (types.float32, types.uint16)
+    add_product = {types.uint16: _dot_pairs, types.int16: _dot_integers}.get(kinds[0], _add_product)
+    for half in range(1 + widened):
+        if kinds[1] == types.int8:
+            columns = [
+                builder.sext(_load(builder, right, _BYTE_PAIRS), _SHORT_PAIRS) for right in rights
+            ]
+        else:
+            columns = [_load(builder, right, WORDS) for right in rights]
+        if widened:
             columns = [_widen(builder, column, half) for column in columns]
         for left, row in zip(lefts, sums, strict=True):
-            kind = I32 if paired_left else ir.FloatType()
-            factor = emit_splat(builder, _load(builder, builder.gep(left, [I64(half)]), kind))
+            factor = emit_splat(builder, _load(builder, builder.gep(left, [I64(half)]), I32))
             for column, total in zip(columns, row, strict=True):
-                if paired_left:
-                    builder.store(_dot_pairs(builder, builder.load(total), column, factor), total)
-                else:
-                    added = emit_multiply_add(builder, column, factor, builder.load(total))
-                    builder.store(added, total)
+                builder.store(add_product(builder, builder.load(total), column, factor), total)
         # Loading the weights again for the second half is cheaper than spilling sums to keep them.
         builder.fence("acq_rel", "singlethread")
 
 
-def _emit_tile(builder: Any, rows: int, panels: int, steps: int, arguments: Any) -> None:
+def _emit_tile(
+    builder: Any, rows: int, panels: int, kinds: tuple[Any, Any], arguments: Any
+) -> None:
     left, right, out, ahead = (cgutils.unpack_tuple(builder, grid, 2) for grid in arguments[:4])
     depth, accumulate = arguments[4:6]
+    steps, line_elements = _steps(kinds[1]), 8 * CACHE_LINE // kinds[1].bitwidth
 
     def element(grid: Any, index: Any, offset: Any) -> Any:
         return builder.gep(grid[0], [builder.add(builder.mul(grid[1], index), offset)])
 
-    places = [
-        [element(out, I64(row), I64(vector * LANES)) for vector in range(2 * panels)]
-        for row in range(rows)
+    vectors = range(2 * panels)
+    sums = [
+        [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in vectors] for _ in range(rows)
     ]
-    sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in row] for row in places]
-    cells = list(zip(sum(places, []), sum(sums, []), strict=True))
+    cells = [
+        (element(out, I64(r), I64(v * LANES)), sums[r][v]) for r in range(rows) for v in vectors
+    ]
     with builder.if_then(accumulate):
         for place, total in cells:
             builder.store(_load(builder, place, FLOATS), total)
@@ -110,16 +141,17 @@ def _emit_tile(builder: Any, rows: int, panels: int, steps: int, arguments: Any)
         step = builder.mul(loop.index, I64(steps))
         line = builder.mul(step, I64(PANEL))
         rights = [
-            element(right, I64(panel), builder.add(line, I64(vector * LANES * steps)))
-            for panel in range(panels)
-            for vector in range(2)
+            element(right, I64(v // 2), builder.add(line, I64(v % 2 * LANES * steps)))
+            for v in vectors
         ]
         for panel in range(panels):
-            for byte in range(0, 4 * PANEL, CACHE_LINE):
-                offset = builder.add(builder.mul(right[1], I64(panel)), I64(byte * steps // 4))
+            for start in range(0, PANEL * steps, line_elements):
+                offset = builder.add(builder.mul(right[1], I64(panel)), I64(start))
                 wanted = builder.bitcast(element(ahead, loop.index, offset), cgutils.voidptr_t)
                 call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(2), I32(1))
-        _emit_step(builder, [element(left, I64(row), step) for row in range(rows)], rights, sums)
+        _emit_step(
+            builder, kinds, [element(left, I64(row), step) for row in range(rows)], rights, sums
+        )
     for place, total in cells:
         builder.store(builder.load(total), builder.bitcast(place, FLOATS.as_pointer()), align=4)
 
@@ -134,7 +166,7 @@ def _tile(
         for index, (rows, panels) in enumerate(SHAPES):
             builder.position_at_end(builder.append_basic_block())
             switch.add_case(I64(index), builder.block)
-            _emit_tile(builder, rows, panels, 32 // right[0].dtype.bitwidth, arguments)
+            _emit_tile(builder, rows, panels, (left[0].dtype, right[0].dtype), arguments)
             builder.branch(done)
         builder.position_at_end(done)
 

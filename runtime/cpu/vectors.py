@@ -16,6 +16,7 @@ Vector: TypeAlias = Any
 
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(I32, LANES)
+SHORTS = ir.VectorType(ir.IntType(16), LANES)
 
 
 class VectorType(types.Type):
@@ -49,10 +50,11 @@ def _emit_narrow(builder: Any, value: Any) -> Any:
     """float32 to bfloat16, to nearest even. Works on a scalar or a vector."""
     is_vector = isinstance(value.type, ir.VectorType)
     word = WORDS if is_vector else I32
-    half = ir.VectorType(ir.IntType(16), LANES) if is_vector else ir.IntType(16)
+    half = SHORTS if is_vector else ir.IntType(16)
     bits = builder.bitcast(value, word)
     odd = builder.and_(builder.lshr(bits, word(16)), word(1))
     rounded = builder.add(bits, builder.add(odd, word(0x7FFF)))
+    rounded = builder.select(builder.fcmp_ordered("==", value, value), rounded, word(0x7FC00000))
     return builder.trunc(builder.lshr(rounded, word(16)), half)
 
 
@@ -81,15 +83,29 @@ def splat(_: Any, value: Any) -> Any:
 
 @intrinsic
 def load(_: Any, source: Any) -> Any:
-    def emit(builder: Any, address: Any) -> Any:
-        return builder.load(builder.bitcast(address, FLOATS.as_pointer()), align=4)
+    """Reads a vector, widening it if the source holds bfloat16."""
 
-    return _operation(VECTOR, (source,), emit) if source.dtype == types.float32 else None
+    def emit(builder: Any, address: Any) -> Any:
+        if source.dtype == types.float32:
+            return builder.load(builder.bitcast(address, FLOATS.as_pointer()), align=4)
+        halves = builder.load(builder.bitcast(address, SHORTS.as_pointer()), align=2)
+        return builder.bitcast(builder.shl(builder.zext(halves, WORDS), WORDS(16)), FLOATS)
+
+    return _operation(VECTOR, (source,), emit)
+
+
+@intrinsic
+def from_integers(_: Any, value: Any) -> Any:
+    """Converts a vector whose bits are really int32."""
+    return _operation(VECTOR, (value,), lambda b, bits: b.sitofp(b.bitcast(bits, WORDS), FLOATS))
 
 
 def _store(target: Any, value_type: Any) -> Any:
     def emit(builder: Any, address: Any, value: Any) -> None:
         stored = _emit_narrow(builder, value) if target.dtype == types.uint16 else value
+        if target.dtype == types.int16:  # after this addition, the low bits are the nearest integer
+            shifted = builder.fadd(value, FLOATS(1.5 * 2**23))
+            stored = builder.trunc(builder.bitcast(shifted, WORDS), SHORTS)
         builder.store(stored, builder.bitcast(address, stored.type.as_pointer()), align=2)
 
     return _operation(types.void, (target, value_type), emit)
@@ -97,7 +113,7 @@ def _store(target: Any, value_type: Any) -> Any:
 
 @intrinsic
 def store(_: Any, target: Any, value: Any) -> Any:
-    """Writes a vector, rounding it if the target holds bfloat16."""
+    """Writes a vector, rounding it if the target holds bfloat16 or int16."""
     return _store(target, VECTOR)
 
 
@@ -183,3 +199,9 @@ def exp2(x: Vector) -> Vector:
 def silu(x: Vector) -> Vector:
     exponent = maximum(splat(-120.0), x * splat(LOG2_E))
     return x / (splat(1.0) + exp2(splat(0.0) - exponent))
+
+
+@kernel
+def tanh(x: Vector) -> Vector:
+    exponent = maximum(splat(-120.0), x * splat(2 * LOG2_E))
+    return splat(2.0) / (splat(1.0) + exp2(splat(0.0) - exponent)) - splat(1.0)

@@ -21,7 +21,7 @@ def chat(
         Path | None, typer.Option(help="An OpenAI `tools` array. You type the results.")
     ] = None,
 ) -> None:
-    """Talk to a server, and see its reasoning, calls and speed. Ctrl-C stops a reply; Ctrl-D leaves."""
+    """Talk to a server, and see reasoning, calls and speed. Ctrl-C stops; Ctrl-D leaves."""
     messages: list[dict[str, Any]] = [{"role": "system", "content": system}] * bool(system)
     try:
         request = {"tools": json.loads(tools.read_bytes()) if tools else None, "messages": messages}

@@ -44,6 +44,12 @@ def serve(
             "KV_CACHE_MEMORY", "Such as 4G; else from free memory.", parser=_size, metavar="SIZE"
         ),
     ] = None,
+    quantize: Annotated[
+        Literal["int8"] | None, _flag("QUANTIZE", "Round the linear layers' weights at load.")
+    ] = None,
+    random_weights: Annotated[
+        bool, _flag("RANDOM_WEIGHTS", "Read only the config, for timing.")
+    ] = False,
     threads: Annotated[
         int | None, _flag("THREADS", "For the CPU kernels; else one a core.", min=1)
     ] = None,
@@ -108,9 +114,7 @@ def serve(
     if api_key and not keys:
         fail("--api-key is empty. Give a key, or leave the flag out.")
     if not (keys or allow_no_api_key or is_loopback(host)):
-        fail(
-            f"Anyone who can reach {host} could use this server. Pass --api-key or --allow-no-api-key."
-        )
+        fail(f"Anyone who reaches {host} could use this. Pass --api-key or --allow-no-api-key.")
     names = (served_model_name,) if served_model_name else _names(model)
     origins = tuple(origin.rstrip("/") for origin in _split(allow_origin))
     settings = Settings(
@@ -128,8 +132,18 @@ def serve(
     _prepare_process(trust_remote_code)
     try:
         listener = bind(host, port)
-        folder = locate(model, trust_remote_code)
-        options = ModelOptions(folder, device, dtype, max_model_len, kv_cache_memory, threads)
+        folder = locate(model, trust_remote_code, weights=not random_weights)
+        options = ModelOptions(
+            folder,
+            device,
+            dtype,
+            max_model_len,
+            kv_cache_memory,
+            threads,
+            bool(quantize),
+            trust_remote_code,
+            random_weights,
+        )
         with EngineClient(Load(options, drafts), stall_timeout) as engine:
             # Imported only now, while the engine is importing torch on another core.
             from server.launch import run

@@ -67,8 +67,8 @@ def _view(url: str, total: Samples, recent: Samples, seconds: float) -> Any:
         ("tokens generated", "generated_tokens"),
         ("prompt tokens", "prompt_tokens"),
     ):
-        key = (f"{name}_total",)
-        table.add_row(label, f"{recent[key] / seconds:,.0f}/s", f"{total[key]:,.0f}")
+        rate, count = recent[f"{name}_total",] / seconds, total[f"{name}_total",]
+        table.add_row(label, f"{rate:,.0f}/s", f"{count:,.0f}")
     for label, part, whole in (
         ("prefix cache hits", "cached_tokens_total", "prompt_tokens_total"),
         ("drafts accepted", "draft_tokens_accepted_total", "draft_tokens_total"),

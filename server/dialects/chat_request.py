@@ -103,7 +103,7 @@ class NamedChoice(Wire):
 
 
 class ResponseFormat(AnswerFormat):
-    spec: JsonSchema | None = Field(None, alias="json_schema")
+    spec: JsonSchema | None = Field(default=None, alias="json_schema")
 
 
 class StreamOptions(Wire):

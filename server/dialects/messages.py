@@ -19,7 +19,7 @@ from server.options import Count, Options, Stops, Wire
 from server.preparation import Asked
 from server.prompt.call_ids import CallIds
 
-# Claude Code opens its system prompt with this. It differs in every request and is not for the model.
+# Claude Code opens its system prompt with this. It differs each time, and is not for the model.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 _NOT_TEXT = ("thinking", "redacted_thinking", "tool_use", "tool_result")
 
@@ -127,9 +127,9 @@ class MessagesRequest(Options):
             ],
             choices[self.tool_choice.type],
             not self.tool_choice.disable_parallel_tool_use,
-            format and Answer(format.shape or {"type": "object"}, format.strict),
+            Answer(format.shape or {"type": "object"}, format.strict) if format else None,
             self.output_config.effort,
-            thinking=self.thinking and self.thinking.type != "disabled",
+            thinking=self.thinking.type != "disabled" if self.thinking else None,
             continued=last.role == "assistant" and bool(last.content) and not last.calls,
         )
 

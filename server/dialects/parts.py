@@ -65,7 +65,7 @@ def custom_tool(name: str, description: str, format: dict[str, Any]) -> Tool:
 
 
 class JsonSchema(Wire):
-    shape: dict[str, Any] | None = Field(None, alias="schema")
+    shape: dict[str, Any] | None = Field(default=None, alias="schema")
     strict: bool = False
 
 

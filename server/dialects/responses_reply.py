@@ -64,7 +64,10 @@ class ResponsesWriter(BlockWriter):
         value = item.get(field, block.text)
         if item["type"] == "custom_tool_call":
             yield self._about(block, f"{events}.delta", delta=value)
-        more = {"message": {"logprobs": []}, "function_call": {"name": item.get("name")}}
+        more: dict[str, Json] = {
+            "message": {"logprobs": []},
+            "function_call": {"name": item.get("name")},
+        }
         yield self._about(block, f"{events}.done", **{field: value}, **more.get(item["type"], {}))
         if block.kind != "call":
             yield self._about(block, "content_part.done", part=self._part(block))

@@ -92,11 +92,12 @@ class ResponseTool(Function):
     tools: list["ResponseTool"] = []
 
     def echo(self) -> dict[str, Any]:
-        fields = {
+        by_type: dict[str, dict[str, Any]] = {
             "function": {"parameters": self.parameters, "strict": self.strict},
             "custom": {"format": self.format} if self.format else {},
             "namespace": {"tools": [tool.echo() for tool in self.tools if tool.is_ours]},
-        }[self.type]
+        }
+        fields = by_type[self.type]
         return {"type": self.type, "name": self.name, "description": self.description, **fields}
 
     @property

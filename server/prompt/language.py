@@ -59,7 +59,7 @@ def read_text(
     chosen = (
         FORMATS[format] if format else _with_known_thinking(template.recognise(), template, added)
     )
-    ends = {tokenizer.eos_token_id, *map(added.get, chosen.stops)}
+    ends: set[Any] = {tokenizer.eos_token_id, *map(added.get, chosen.stops)}
     for named in (generation, config, config.get("text_config") or {}):
         if (ids := named.get("eos_token_id")) is not None:
             ends |= set(ids) if isinstance(ids, list) else {ids}

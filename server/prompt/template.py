@@ -1,9 +1,9 @@
 """A chat template, and what it can do. Templates do not say, so each ability is tried at start."""
 
 import json
-import os
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -47,7 +47,9 @@ class Template:
         self._variables = variables
         self.render([_USER])
         self.shows_tools = "PROBE_TOOL" in self._try([_USER])
-        self.shows_system = "PROBE_SYSTEM" in self._try([_SYSTEM, _USER])
+        # Mistral Nemo's drops the system prompt unless the last message is the user's.
+        histories = [_SYSTEM, _USER], [_SYSTEM, _USER, _ANSWER]
+        self.shows_system = all("PROBE_SYSTEM" in self._try(turns) for turns in histories)
         late = self._try([_USER, _ANSWER, _SYSTEM, _USER])
         self.shows_late_system = late.find("PROBE_SYSTEM") > late.find("PROBE_ANSWER")
         self.takes_runs = self._try([_USER, _USER]).count("PROBE_USER") == 2
@@ -72,7 +74,7 @@ class Template:
     ) -> str:
         texts, _ = render_jinja_template(
             [turns],
-            tools=tools,  # type: ignore[arg-type]
+            tools=tools,
             chat_template=self.source,
             add_generation_prompt=not continued,
             continue_final_message=continued,
@@ -87,8 +89,9 @@ class Template:
             prompt = self._try([_USER], enable_thinking=thinking, thinking=thinking)
             later = self._try([_USER, _ANSWER, _USER], enable_thinking=thinking, thinking=thinking)
             start = max(prompt.find("PROBE_USER"), 0)
-            kept = os.path.commonprefix([prompt[start:], later[later.find("PROBE_USER") :]])
-            ends.append(prompt[start + len(kept) :])
+            pairs = zip(prompt[start:], later[later.find("PROBE_USER") :], strict=False)
+            kept = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+            ends.append(prompt[start + kept :])
         return ends
 
     def recognise(self) -> Format:

@@ -1,0 +1,1 @@
+"""The operations as Triton kernels, and CUDA graphs over them."""

@@ -1,0 +1,88 @@
+"""Has transformers load a model, and refuses one that it loads only in part."""
+
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+from runtime.checkpoint import weight_files
+from runtime.errors import LoadError, one_line, refusal
+from runtime.options import ModelOptions
+from runtime.resources import free_memory
+
+# These are expanded as they load. Their own kernels would be code fetched from the hub.
+DEQUANTIZED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+OTHER_SENSES = ("vision", "visual", "audio", "multi_modal")
+
+
+def load_stock(config: Any, options: ModelOptions, dtype: torch.dtype, device: torch.device) -> Any:
+    transformers.logging.disable_progress_bar()
+    known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or getattr(
+        config, "auto_map", None
+    )
+    loader = AutoModelForCausalLM if known else AutoModelForImageTextToText
+    settings = {
+        "dtype": dtype,
+        "attn_implementation": "eager",
+        "trust_remote_code": options.remote_code,
+    }
+    text = config.get_text_config()
+    is_separable = type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    outline_loader, outline_config = (
+        (AutoModelForCausalLM, text) if is_separable else (loader, config)
+    )
+    quantization = _dequantizing(config)
+    try:
+        with torch.device("meta"):
+            outline = outline_loader.from_config(outline_config, **settings)
+        _check_memory(sum(p.numel() for p in outline.parameters()) * dtype.itemsize, device)
+        if options.random_weights:
+            with device:
+                return _without_other_senses(
+                    outline_loader.from_config(outline_config, **settings).eval()
+                )
+        weight_files(options.folder)
+        model, report = loader.from_pretrained(
+            options.folder,
+            use_safetensors=True,
+            device_map=device,
+            output_loading_info=True,
+            **settings | quantization,
+        )
+    except LoadError:
+        raise
+    except Exception as error:  # transformers raises many kinds
+        raise refusal(f"transformers cannot load it ({one_line(error)})") from error
+    if missing := sorted(
+        k for k in report["missing_keys"] if not any(s in k for s in OTHER_SENSES)
+    ):
+        raise LoadError(f"The checkpoint has no tensor {missing[0]}. Check that it is complete.")
+    return _without_other_senses(model)
+
+
+def _dequantizing(config: Any) -> dict[str, Any]:
+    if not (stated := getattr(config, "quantization_config", None)):
+        return {}
+    method = stated.get("quant_method")
+    if method not in DEQUANTIZED:
+        raise refusal(
+            f"it is quantised with {method}, and only {' and '.join(DEQUANTIZED)} can be read"
+        )
+    return {"quantization_config": getattr(transformers, DEQUANTIZED[method])(dequantize=True)}
+
+
+def _check_memory(needed: int, device: torch.device) -> None:
+    if needed > (free := free_memory(device)):
+        raise LoadError(
+            f"Not enough memory: {free / 2**30:.1f} GiB is free, but the weights need "
+            f"{needed / 2**30:.1f} GiB. Choose a smaller model, or free some memory."
+        )
+
+
+def _without_other_senses(model: Any) -> Any:
+    for owner in (model, model.base_model):
+        for name, _ in list(owner.named_children()):
+            if any(sense in name for sense in OTHER_SENSES):
+                setattr(owner, name, None)
+    return model.requires_grad_(False)

@@ -1,0 +1,154 @@
+"""Runs a stock model on a flat batch. Only its recurrent mixers see one sequence at a time."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from runtime.batch import Span, flatten
+from runtime.config import max_length
+from runtime.errors import LoadError, one_line, refusal
+from runtime.network import Network
+from runtime.operations import Geometry, Heads, Operations
+from runtime.options import ModelOptions
+from runtime.reference import attention
+from runtime.state import State
+from runtime.stock import attention as hook
+from runtime.stock.linears import replace_linears
+from runtime.stock.loading import load_stock
+
+# tests/test_models.py holds each of these to transformers. Any other is compared at start.
+TESTED = (
+    *("qwen3_moe", "glm4_moe", "glm4_moe_lite", "gemma2", "gemma3_text", "gemma4_text", "gpt_oss"),
+    *("deepseek_v3", "lfm2", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "nemotron_h"),
+    "inkling_text",
+)
+MIXERS = ("ShortConv", "ShortConvolution", "GatedDeltaNet", "Mamba2Mixer", "InklingAttention")
+CACHE_KEYWORDS = ("cache", "cache_params", "past_key_values")
+PROBE_TOKENS = 24
+
+
+class StockNetwork(Network):
+    def __init__(
+        self, config: Any, options: ModelOptions, dtype: torch.dtype, device: torch.device
+    ):
+        self._model = load_stock(config, options, dtype, device)
+        self._config = self._model.config.get_text_config(decoder=True)
+        self._device = device
+        self._parts: list[tuple[slice, State]] = []  # each sequence's rows, while a batch runs
+        self._probe = torch.arange(3, 3 + PROBE_TOKENS, device=device) % self._config.vocab_size
+        survey = hook.Survey(max_length(config))
+        try:
+            self._expected = self._model(self._probe[None], use_cache=False).logits[0].float()
+            self._model.set_attn_implementation(hook.NAME)
+            hook.current.set(survey)
+            self._model(self._probe[None, :2], use_cache=False, logits_to_keep=self._probe[:0])
+        except LoadError:
+            raise
+        except Exception as error:
+            raise refusal(f"it does not run on our attention ({one_line(error)})") from error
+        if not survey.layers:
+            raise refusal("it does not use transformers' attention interface")
+        self.geometry = Geometry(tuple(survey.layers), torch.empty(0))
+        self.vocab_size = self._expected.shape[1]
+        self.head_parameters = self._model.get_input_embeddings().weight.numel()
+        self.row_parameters = _active_parameters(self._model, self._config) - self.head_parameters
+        self.paged = not survey.biased
+        for mixer in self._model.modules():
+            if type(mixer).__name__.endswith(MIXERS):
+                mixer.forward = partial(self._by_sequence, mixer.forward, _cache_keyword(mixer))
+                self.recurrent = True
+        if not self.paged and not self.recurrent:
+            raise refusal("its attention adds a bias by position")
+
+    def weight_bytes(self, ops: Operations) -> int:
+        return 0  # transformers has loaded them
+
+    def load(self, ops: Operations) -> None:
+        self._ops = ops
+        if ops.device.type == "cpu" or ops.int8:
+            replace_linears(self._model, ops)
+        ops.allocate_cache(2)
+        try:
+            error = self._error_on_probe()
+        except Exception as raised:
+            raise refusal(f"it does not run on a flat batch ({one_line(raised)})") from raised
+        exact = ops.dtype == torch.float32 and not ops.int8
+        if self._config.model_type not in TESTED and not error < (1e-3 if exact else 5e-2):
+            raise refusal(f"batched and chunked, its logits are {error:.1%} off transformers' own")
+
+    def runner(self) -> Callable[[Sequence[Span]], Tensor]:
+        return self._forward
+
+    def _error_on_probe(self) -> float:
+        """In chunks of three, each after a chunk of another sequence."""
+        tokens, rows = self._probe.tolist(), []
+        own, other = State(), State()
+        for start in range(0, PROBE_TOKENS, 3):
+            neighbour = Span(tokens[::-1][start : start + 3], start, [0], 0, other)
+            rows.append(
+                self._forward([neighbour, Span(tokens[start : start + 3], start, [1], 3, own)])
+            )
+        errors = (torch.cat(rows) - self._expected).norm(dim=1) / self._expected.norm(dim=1)
+        return float(errors.median())  # in half precision, a few rows may take other experts
+
+    def _forward(self, spans: Sequence[Span]) -> Tensor:
+        batch, layers = flatten(spans), count()
+        self._ops.begin(batch)
+        self._parts = [(rows, spans[index].state) for index, rows in batch.rows_by_span()]
+        arrays = batch.tokens[None], batch.positions[None], batch.outputs
+        tokens, positions, outputs = (torch.from_numpy(array).to(self._device) for array in arrays)
+        hook.current.set(lambda q, k, v, _: hook.paged(self._ops, next(layers), q, k, v))
+        result = self._model(
+            tokens, position_ids=positions, use_cache=False, logits_to_keep=outputs
+        )
+        logits: Tensor = result.logits[0].float()
+        return logits
+
+    def _by_sequence(
+        self, forward: Callable[..., Any], keyword: str, *given: Any, **named: Any
+    ) -> Any:
+        if not self._parts:  # inside another mixer, which has already taken one sequence
+            return forward(*given, **named)
+        hidden = given[0] if given else named["hidden_states"]
+        parts, self._parts, results = self._parts, [], []
+        masks = {name: None for name in named if name.endswith("mask")}
+        restore = hook.current.set(self._unpaged)
+        try:
+            for rows, state in parts:
+                state.cache = state.cache or DynamicCache(config=self._config)
+                results.append(forward(hidden[:, rows], **masks, **{keyword: state.cache}))
+        finally:
+            self._parts = parts
+            hook.current.reset(restore)
+        if isinstance(results[0], tuple):
+            return torch.cat([result[0] for result in results], dim=1), None
+        return torch.cat(results, dim=1)
+
+    def _unpaged(
+        self, queries: Tensor, keys: Tensor, values: Tensor, asked: dict[str, Any]
+    ) -> Tensor:
+        """Within a mixer, transformers' own cache supplies the earlier keys and values."""
+        counts = queries.shape[1], *keys.shape[1:]
+        heads = Heads(*counts, asked["scaling"], asked["sliding_window"])
+        return attention(queries, keys, values, heads, asked["position_bias"][0])
+
+
+def _cache_keyword(mixer: Any) -> str:
+    return next(
+        name for name in inspect.signature(mixer.forward).parameters if name in CACHE_KEYWORDS
+    )
+
+
+def _active_parameters(model: Any, config: Any) -> int:
+    """Roughly: a token passes through only some of the experts, which are stacked in 3-D."""
+    chosen = getattr(config, "num_experts_per_tok", None) or 1
+    stacked = {name: p.dim() == 3 and "experts" in name for name, p in model.named_parameters()}
+    return sum(
+        p[0].numel() * chosen if stacked[n] else p.numel() for n, p in model.named_parameters()
+    )

@@ -1,0 +1,108 @@
+"""Helpers for tests of the parser and the grammars."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+from llguidance import LLMatcher
+
+from logits.guide import LIMITS, Guide
+from parsers.events import fold
+from parsers.formats import FORMATS
+from parsers.grammar.reply import Demands, reply_grammar
+from parsers.parser import Parser
+from parsers.transitions import Phase, starting_phase
+from parsers.vocabulary import Vocabulary
+from tests.checkpoints import byte_tokenizer, marker_tokens
+
+CASES = [
+    json.loads(line)
+    for line in (Path(__file__).parent / "data/cases.jsonl").read_bytes().splitlines()
+]
+END_TOKEN = 256
+
+
+def events(name, text, tools=None, size=None, thinking=False, cut=False):
+    """`size` is a chunk's length, or a function that gives each one's."""
+    parser = Parser(FORMATS[name], tools, Phase.THINKING if thinking else None)
+    found, at = [], 0
+    while at < len(text):
+        end = at + (size() if callable(size) else size or len(text))
+        found, at = found + parser.feed(text[at:end]), end
+    return found + parser.finish(cut=cut)
+
+
+def read(*given, **named):
+    return fold(events(*given, **named))
+
+
+def calls(turn):
+    return [(call.name, json.loads(call.arguments)) for call in turn.calls]
+
+
+def typed(value):
+    """In a form where true is not 1."""
+    return json.dumps(value, sort_keys=True)
+
+
+@cache
+def vocabulary(name, as_tokens=True):
+    tokenizer = byte_tokenizer(marker_tokens(FORMATS[name]) if as_tokens else ())
+    return Vocabulary(tokenizer.to_str(), tokenizer.get_vocab_size(), [END_TOKEN], FORMATS[name])
+
+
+class Guided:
+    """A grammar and a parser, following the same tokens as they do in the engine."""
+
+    def __init__(self, name, *demands, as_tokens=True, thinking=False, **more):
+        self.words = words = vocabulary(name, as_tokens)
+        demands = Demands(*demands, **more)
+        phase = Phase.THINKING if thinking else starting_phase(words.format, "", False)
+        source = reply_grammar(
+            words.format, words.markers, words.silent - words.ends, phase, demands
+        )
+        self._start = LLMatcher(words.guidance, source, log_level=0, limits=LIMITS)
+        assert not self._start.is_error(), self._start.get_error()
+        self._parsing = {tool.name: tool.parameters for tool in demands.tools}, phase
+        self._structured = demands.answer is not None
+        self.restart()
+
+    def restart(self):
+        self.guide = Guide(self.words, self._start)
+        options = {
+            "tokens": self.words.markers,
+            "vet": lambda *_: True,
+            "structured": self._structured,
+        }
+        self.parser = Parser(self.words.format, *self._parsing, **options)
+        self.decoder, self.events = self.words.decoder(), []
+
+    def take(self, token):
+        if not self.guide.accept(token, self.parser.phase is Phase.CALL):
+            return False
+        self.events += (
+            self.parser.finish()
+            if token == END_TOKEN
+            else self.parser.feed(self.decoder.decode(token))
+        )
+        return True
+
+    def accepts(self, text):
+        self.restart()
+        return all(map(self.take, [*self.words.encode(self.words.markers.seal(text)), END_TOKEN]))
+
+    def wander(self, rng, limit=1500):
+        """Takes allowed tokens at random, leaning to those that close things. None if it never ends."""
+        self.restart()
+        closing = {*self.words.encode("\"'}]),<>/"), *self.words.seals, END_TOKEN}
+        for _ in range(limit):
+            if self.parser.phase is Phase.THINKING and not self.decoder.mid_character:
+                format = self.words.format
+                closer = format.messages.between if format.messages else format.thinking.closer
+                assert all(map(self.take, self.words.encode(closer)))
+            allowed = self.guide.allowed(self.parser.phase is Phase.CALL).nonzero()[0].tolist()
+            token = rng.choices(allowed, [25 if token in closing else 1 for token in allowed])[0]
+            assert self.take(token)
+            if token == END_TOKEN:
+                return fold(self.events)
+        return None

@@ -1,0 +1,140 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import typer
+
+from server.cli.main import app
+from tests.checkpoints import Scripted
+from tests.serving import HERMES_CALL, REINS, TOOLS, Server, user
+
+
+def reins(*arguments, text="", **environment):
+    command = [REINS, *map(str, arguments)]
+    return subprocess.run(
+        command,
+        input=text,
+        capture_output=True,
+        text=True,
+        env=os.environ | environment,
+        timeout=300,
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        (["--kv-cache-memory", "900T"], "Lower --kv-cache-memory"),
+        (["--kv-cache-memory", "1M", "--max-model-len", "8000"], "Raise --kv-cache-memory"),
+        (["--max-model-len", "9000"], "Lower --max-model-len"),
+        (["--device", "cuda:63"], "--device cpu"),
+        (["--host", "0.0.0.0"], "--allow-no-api-key"),
+        (["--api-key", " "], "--api-key is empty"),
+        (["--chat-template", "nowhere.jinja"], "--chat-template"),
+    ],
+)
+def test_a_bad_start_gets_one_line_that_says_what_to_do(hermes_model, flags, advice):
+    result = reins("serve", hermes_model.folder, "--port", 0, *flags)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    assert advice in line
+
+
+def test_a_wrong_name_and_a_taken_port(hermes_model, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        results = [
+            (reins("serve", hermes_model.folder, REINS_PORT=port), "another --port"),
+            (reins("serve", "no/such-model", "--port", 0, HF_HUB_OFFLINE="1"), "Check the name"),
+            (reins("serve", "./nowhere", "--port", 0), "not a folder"),
+            (reins("serve", tmp_path, "--port", 0), "no config.json"),
+        ]
+    for result, advice in results:
+        (line,) = result.stderr.splitlines()
+        assert (result.returncode, advice in line) == (1, True), line
+
+
+def test_every_flag_of_serve_has_a_variable():
+    for parameter in typer.main.get_command(app).commands["serve"].params:
+        assert parameter.envvar == f"REINS_{parameter.name.upper()}"
+
+
+def test_the_curl_line_works_with_the_checkpoints_defaults_and_end_tokens(tmp_path):
+    model = Scripted(tmp_path, max_new_tokens=7)
+    settings = json.loads((tmp_path / "generation_config.json").read_text())
+    settings["eos_token_id"] = [settings["eos_token_id"], model.token("#")]
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+    with Server(model) as server:
+        line = server.log.splitlines()[-1].replace("curl", "curl --noproxy '*'")
+        assert json.loads(subprocess.run(line, shell=True, capture_output=True).stdout)["choices"]
+        assert (server.say("abcdefghij").content, server.say("ab#cd").content) == ("abcdefg", "ab")
+
+
+def test_random_weights_need_only_a_config(tmp_path):
+    model = Scripted(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    with Server(model, "--random-weights", "--quantize", "int8") as server:
+        assert (
+            server.chat(messages=[user("Hi")], max_tokens=3, ignore_eos=True)["usage"][
+                "completion_tokens"
+            ]
+            == 3
+        )
+
+
+@pytest.mark.parametrize("chunk", [[], ["--chunk", 1]])
+def test_parse(tmp_path, chunk):
+    (tools := tmp_path / "tools.json").write_text(json.dumps(TOOLS))
+    text = f"Hm.\n</think>\n\né{HERMES_CALL}{HERMES_CALL.replace('weather', 'other')}"
+    call = {"name": "weather", "arguments": {"city": "Oslo"}}
+    result = reins("parse", "--format", "hermes", "--thinking", "--tools", tools, *chunk, text=text)
+    assert json.loads(result.stdout) == {"reasoning": "Hm.", "content": "é", "tool_calls": [call]}
+    assert "'other'" in result.stderr
+    assert (
+        len(
+            json.loads(reins("parse", "--format", "hermes", "--thinking", text=text).stdout)[
+                "tool_calls"
+            ]
+        )
+        == 2
+    )
+    tools.write_text("{")
+    assert "tools.json" in reins("parse", "--format", "hermes", "--tools", tools).stderr
+
+
+def test_parse_imports_nothing_heavy():
+    script = "import sys, server.cli.main; print(*{'torch', 'numpy', 'pydantic', 'rich', 'llguidance'} & {*sys.modules})"
+    assert (
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+        == "\n"
+    )
+
+
+def test_chat_shows_reasoning_calls_and_speed_and_no_escapes(server, tmp_path):
+    (tools := tmp_path / "tools.json").write_text(json.dumps(TOOLS))
+    script = "<think>Hm.</think>\x1b[2J" + HERMES_CALL.replace("\n", "")
+    typed = server.dictate(script)["messages"][0]["content"]
+    shown = reins("chat", "--url", server.url, "--tools", tools, text=f"{typed}\n").stdout
+    assert all(
+        part in shown
+        for part in (
+            "Hm.",
+            "\\x1b[2J",
+            '→ weather {"city": "Oslo"}',
+            "tokens/s",
+            "result of weather",
+        )
+    )
+    assert "\x1b" not in shown
+
+
+def test_top(server):
+    server.say("Hello.")
+    shown = reins("top", "--once", "--interval", 0.1, REINS_URL=server.url).stdout
+    assert all(
+        part in shown for part in ("KV cache in use", "prefix cache hits", "requests: stop", "p95")
+    )
+    assert "No server answers" in reins("top", "--url", "http://127.0.0.1:9").stderr

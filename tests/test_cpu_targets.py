@@ -1,0 +1,82 @@
+"""The same kernels, compiled for other CPUs. Each needs a process of its own."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+from llvmlite import binding
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 targets")
+
+CHECK = """
+import torch
+from runtime.cpu.operations import CpuOperations
+from runtime.operations import Geometry, Heads, Precision
+from runtime.selfcheck import disagreement
+layers = Heads(6, 2, 24, 0.2, window=9), Heads(2, 2, 24, 0.2, softcap=3.0, sinks=torch.ones(2))
+for int8 in (False, True):
+    make = lambda own: CpuOperations(own, Precision(torch.bfloat16, int8), 384, 2)
+    assert (fault := disagreement(make, Geometry(layers, torch.rand(12)), True)) is None, fault
+"""
+# AVX-512 BF16's tiles and bfloat16 operands, with its one special instruction spelled out.
+WIDE = """
+from runtime.cpu import target
+target.LANES, target.TILE_ROWS, target.PANEL = 16, 12, 32
+target.PAIRED_OPERANDS, target.NATIVE_PAIRS, target.INTEGER_PAIRS = True, False, ""
+"""
+ASSEMBLY = """
+from numba import njit
+from runtime.cpu.machine import BFLOAT, BYTE, FLOAT, SHORT, pointer
+from runtime.cpu.target import PAIRED_OPERANDS
+from runtime.cpu.tiles import Grid, multiply
+operand = BFLOAT if PAIRED_OPERANDS else FLOAT
+@njit
+def product(at, n):
+    out = Grid(pointer(at, FLOAT), n)
+    multiply(Grid(pointer(at, operand), n), n, Grid(pointer(at, BFLOAT), n), n, n, out, True, pointer(at, BFLOAT))
+    multiply(Grid(pointer(at, SHORT), n), n, Grid(pointer(at, BYTE), n), n, n, out, False, pointer(at, BYTE))
+product.compile("(int64, int64)")
+print(*product.inspect_asm().values())
+"""
+
+
+def run(script, cache, cpu=None, features=None):
+    target = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features} if cpu else {}
+    environment = os.environ | target | {"NUMBA_CACHE_DIR": str(cache)}
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-2000:]
+    return result.stdout
+
+
+AVX2 = "+avx,+avx2,+fma"
+
+
+@pytest.mark.parametrize(("cpu", "features"), [("x86-64", "+sse2"), ("haswell", AVX2)])
+def test_kernels_are_right_on_older_cpus(cpu, features, tmp_path):
+    if "avx2" in features and not binding.get_host_cpu_features().get("avx2"):
+        pytest.skip("this CPU has no AVX2")
+    run(CHECK, tmp_path, cpu, features)
+
+
+def test_kernels_are_right_in_the_shape_that_avx512_bf16_takes(tmp_path):
+    run(WIDE + CHECK, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features", "instructions"),
+    [
+        ("x86-64", "+sse2", ["mulps", "pmaddwd"]),
+        ("haswell", AVX2, ["vfmadd231ps", "vpmaddwd", "%ymm"]),
+        ("skylake-avx512", f"{AVX2},+avx512f,+avx512bw", ["vfmadd231ps", "vpmaddwd", "%zmm"]),
+        ("znver4", f"{AVX2},+avx512f,+avx512bw,+avx512bf16,+avx512vnni", ["vdpbf16ps", "%zmm"]),
+    ],
+)
+def test_products_are_vectorised(cpu, features, instructions, tmp_path):
+    assembly = run(ASSEMBLY, tmp_path, cpu, features)
+    assert all(instruction in assembly for instruction in instructions)
+    assert "mulss" not in assembly
+    assert "fmadd231ss" not in assembly

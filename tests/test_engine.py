@@ -1,0 +1,183 @@
+"""The engine in this process, on random checkpoints, against transformers."""
+
+import random
+
+import pytest
+import torch
+
+from logits import choice
+from logits.guide import Grammars
+from parsers.events import fold
+from parsers.formats import FORMATS
+from parsers.grammar.reply import Demands, reply_grammar
+from parsers.transitions import Phase
+from parsers.vocabulary import Vocabulary
+from runtime.model import Model
+from runtime.options import ModelOptions
+from scheduler.engine import Engine
+from scheduler.messages import Failure, Finish, Request, Sampling
+from scheduler.suffixes import as_text, longest_match
+from tests import families
+from tests.checkpoints import byte_tokenizer
+
+VOCABULARY = Vocabulary(byte_tokenizer().to_str(), families.VOCAB, [256], FORMATS["smollm2"])
+
+
+def make(folder, name="llama", pages=200, **engine):
+    reference = families.save_random(families.make_config(name), folder)
+    model = Model(ModelOptions(folder, "cpu", kv_cache_memory=64 << 20))
+    model.pages = pages
+    return reference, model, Engine(model, VOCABULARY, **engine)
+
+
+def request(number, prompt, tokens=30, sampling=None, **fields):
+    settings = {"temperature": 0, "ignore_eos": True} | (sampling or {})
+    return Request(number, prompt, Sampling(tokens, **settings), logprobs=1, **fields)
+
+
+class Result:
+    def __init__(self, generation):
+        self.tokens, self.events, self.logprobs, self.end = generation.tokens, [], [], None
+
+
+def run(engine, *requests):
+    for each in requests:
+        engine.add(each, each.grammar and Grammars(VOCABULARY).guide(each.grammar))
+    results = {each.id: Result(engine.jobs[each.id].reply.generation) for each in requests}
+    while engine.jobs:
+        for update in engine.step():
+            result = results[update.id]
+            result.events += update.events
+            result.logprobs += [entry.logprob for entry in update.logprobs]
+            result.end = update.end
+    assert engine.pool.available == engine.pool.size
+    return list(results.values())
+
+
+def assert_matches(reference, prompt, result):
+    logits = families.expected_logits(reference, prompt + result.tokens)[len(prompt) - 1 : -1]
+    expected = logits.log_softmax(-1)[range(len(logits)), result.tokens]
+    torch.testing.assert_close(torch.tensor(result.logprobs), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "name", ["llama", "mistral", "qwen2", "qwen3", *families.STOCK, *families.RECURRENT]
+)
+def test_second_turns_and_preempted_sequences_match_transformers(name, tmp_path):
+    reference, _, engine = make(tmp_path, name, pages=6)
+    prompt = families.random_tokens(45, 0)
+    (first,) = run(engine, request(0, prompt, 10, history_length=40))
+    # The client sends the reply back; then another sends it back without its last prompt tokens.
+    repeated, edited = prompt + first.tokens + [9, 8, 7], [*prompt[:42], 9, 8, 7]
+    (second,), (third,) = run(engine, request(1, repeated, 5)), run(engine, request(2, edited, 5))
+    assert second.end.cached_tokens == 54
+    assert third.end.cached_tokens == (40 if name in families.RECURRENT else 42)
+    crowd = [families.random_tokens(60, seed) for seed in (1, 2, 3)]
+    squeezed = run(engine, *(request(3 + i, own, 12) for i, own in enumerate(crowd)))
+    assert engine.stats.preemptions
+    for own, result in zip(
+        [prompt, repeated, edited, *crowd], [first, second, third, *squeezed], strict=True
+    ):
+        assert_matches(reference, own, result)
+
+
+def varied_requests():
+    schema = {
+        "type": "object",
+        "properties": {"long_key_name": {"enum": ["first choice", 5]}},
+        "required": ["long_key_name"],
+        "additionalProperties": False,
+    }
+    grammar = reply_grammar(
+        VOCABULARY.format, VOCABULARY.markers, (), Phase.CONTENT, Demands(answer=schema)
+    )
+    samplings = [
+        {},
+        {"temperature": 0.2},
+        {"temperature": 0.3, "top_k": 3, "repetition_penalty": 1.1},
+        {"frequency_penalty": 0.01},
+    ]
+    requests = [
+        request(i, families.random_tokens(20, i), 120, own | {"seed": i})
+        for i, own in enumerate(samplings)
+    ]
+    constrained = {"phase": Phase.CONTENT, "grammar": grammar, "json_answer": True}
+    requests.append(request(4, [5, 6], 200, {"temperature": 1.0, "seed": 1}, **constrained))
+    return [*requests, request(5, families.random_tokens(20, 0), 120, stops=("e", "a", "1"))]
+
+
+@pytest.mark.parametrize("overlapped", [False, True])
+def test_drafting_and_overlapping_change_no_token(overlapped, tmp_path):
+    _, model, plain = make(tmp_path, drafting=False)
+    expected = run(plain, *varied_requests())
+    model.asynchronous = overlapped
+    engine = Engine(model, VOCABULARY)
+    for _ in range(2):  # the second time, its earlier replies are there to draft from
+        for ours, theirs in zip(run(engine, *varied_requests()), expected, strict=True):
+            assert (ours.tokens, ours.logprobs) == (theirs.tokens, theirs.logprobs)
+            assert fold(ours.events) == fold(theirs.events)
+    assert 0 < engine.stats.drafts_accepted < engine.stats.drafted
+
+
+def test_drafts_come_from_a_prediction_and_never_from_another_tenant(tmp_path):
+    *_, engine = make(tmp_path)
+    engine._costs.observe = lambda *_: None
+    engine._costs.floor, engine._costs.per_row = 1.0, 1e-3
+
+    def accepted(number, **fields):
+        before = engine.stats.drafts_accepted
+        (result,) = run(engine, request(number, [7, 8, 9], 60, {"temperature": 2.0}, **fields))
+        return engine.stats.drafts_accepted - before, result
+
+    _, first = accepted(0, tenant="a")
+    stranger, result = accepted(1, tenant="b")
+    assert stranger < 5
+    assert result.end.cached_tokens == 0
+    assert accepted(2, tenant="a")[0] > 40
+    assert accepted(3, tenant="c", prediction=first.tokens)[0] > 40
+
+
+def test_drafts_stop_where_rows_are_dear_but_forced_tokens_do_not(tmp_path):
+    *_, engine = make(tmp_path)
+    engine._costs.observe = lambda *_: None
+    engine._costs.floor, engine._costs.per_row = 1e-3, 1.0
+    run(engine, request(0, [7, 8, 9] * 10, 40))
+    assert engine.stats.drafted == 0
+    run(engine, varied_requests()[4])
+    assert engine.stats.drafts_accepted >= len("long_key_name")
+
+
+def test_the_longest_match_is_found():
+    rng = random.Random(0)
+    for _ in range(300):
+        source, tail = (as_text(rng.choices(range(3), k=count)) for count in (60, 8))
+        best = max((n for n in range(1, 9) if tail[-n:] in source[:-1]), default=0)
+        match = longest_match(tail, [source])
+        assert match.length == best
+        assert source[: match.at].endswith(tail[-best:])
+
+
+def test_a_failed_pass_fails_its_requests_and_leaves_the_cache_sound(tmp_path, monkeypatch):
+    reference, model, engine = make(tmp_path)
+    prompt, forward = families.random_tokens(50, 0), model.forward
+
+    def out_of_memory(spans):
+        forward([span._replace(tokens=[3] * len(span.tokens)) for span in spans])
+        raise torch.OutOfMemoryError
+
+    run(engine, request(0, prompt[:40], 1))
+    monkeypatch.setattr(model, "forward", out_of_memory)
+    assert isinstance(run(engine, request(1, prompt))[0].end, Failure)
+    monkeypatch.undo()
+    (result,) = run(engine, request(2, prompt))
+    assert result.end.cached_tokens == 40
+    assert_matches(reference, prompt, result)
+
+
+def test_a_processor_that_raises_fails_one_request(tmp_path, monkeypatch):
+    def fussy(_logits, generations):
+        assert all(generation.prompt != [4] for generation in generations)
+
+    monkeypatch.setattr(choice, "CHAIN", (fussy,))
+    results = run(make(tmp_path)[2], request(0, [3]), request(1, [4]), request(2, [5]))
+    assert [type(result.end) for result in results] == [Finish, Failure, Finish]
