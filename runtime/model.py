@@ -64,6 +64,8 @@ class Model:
         ops.allocate_cache(self.pages if network.paged else 1)
         self._cache = ops.cache if network.paged else None
         self._run = network.runner()
+        if not isinstance(ops, TorchOperations):
+            torch.set_num_threads(1)  # its own would spin between operations, on the kernels' cores
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
         """Logits in float32, [outputs, vocabulary]. The next pass may overwrite them."""
@@ -133,6 +135,7 @@ def _choose_operations(
 ) -> Operations:
     """The tuned ones, if they agree with the reference here."""
     threads = threads or usable_cores()
+    torch.set_num_threads(threads)
 
     def tuned(geometry: Geometry) -> Operations:
         if device.type == "cuda":
@@ -152,7 +155,5 @@ def _choose_operations(
             fault = one_line(error)
     if fault:
         log.warning("The tuned kernels are not used (%s). Plain PyTorch is, and is slower.", fault)
-        torch.set_num_threads(threads)
         return TorchOperations(network.geometry, precision, device)
-    torch.set_num_threads(1)  # torch's threads would spin between operations, on the kernels' cores
     return tuned(network.geometry)

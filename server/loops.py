@@ -25,7 +25,8 @@ _NUMBER = rf"([0-9]{{1,6}}|{'|'.join(_NUMBERS)})"
 _COUNTED = re.compile(
     rf"\b{_NUMBER}\s?(?:[a-z-]+ ){{0,2}}?(?:times|[x×]|runs|rounds|attempts|tries|retries|repeats|"
     r"repetitions|iterations|copies|samples|readings|measurements|trials|pings|requests|calls|"
-    rf"checks|polls|rolls|flips)\b|(?:\bx|×)\s?{_NUMBER}\b|\b{_NUMBER} (?:identical|consecutive|in a row)\b"
+    rf"checks|polls|rolls|flips)\b|(?:\bx|×)\s?{_NUMBER}\b|"
+    rf"\b{_NUMBER} (?:identical|consecutive|in a row)\b"
 )
 _OPEN_ENDED = re.compile(
     r"\b(keep \w+ing|repeatedly|over and over|again and again|continuously|poll|monitor|"

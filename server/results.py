@@ -12,30 +12,30 @@ _TIME_WORDS = {
 }
 _PROGRESS_WORDS = {"cursor", "offset", "next", "page", "token", "since", "watermark", "position"}
 _MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
-_NOISE = re.compile(
-    rf"""
-      (?P<kept> (?i: cursor | offset | token | since | watermark ) \w{{0,12}} ["']? [:=\ ]{{1,3}} ["']? [^\s,"']+ )
-    | (?i: {_TRACING} [-_\ ]? id | traceparent | cf-ray | \bpid ) ["']? [:=\ \#]{{1,3}} ["']? [\w.:=/+-]+
-    | \b (?: req | trace ) [-_] [\w-]{{4,}}
-    | \b [0-9]{{4}} [-/] [0-9]{{2}} [-/] [0-9]{{2}} [T\ ] [0-9]{{2}} : [0-9:.,]+
-    | \b (?: [A-Z][a-z]{{2}},?\  )? (?: [0-9]{{1,2}}\ {_MONTH}\ [0-9]{{4}} | {_MONTH}\ +[0-9]{{1,2}} )
-        \ [0-9]{{2}} : [0-9:.]+
-    | \b [0-9]{{1,2}} : [0-9]{{2}} : [0-9]{{2}} (?: [.,][0-9]+ )?
-    | \b 1[5-9][0-9]{{8}} (?: [0-9]{{3}} | \.[0-9]+ )? \b
-    | (?: \b [0-9]{{1,4}} m\ ? | \b ) [0-9]{{1,12}} (?: \.[0-9]{{1,12}} )? \ ? (?: [nuµm]?s | m?secs? | (?:milli)?seconds? ) \b
-    | (?i: \b (?: elapsed | duration | took | latency ) \w{{0,12}} ) ["']? [:=\ ]{{1,3}} [0-9.]+
-    | \b at\ 0x [0-9a-f]{{6,}}
-    """,
-    re.VERBOSE,
+_SEPARATOR = r"""["']?[:= #]{1,3}["']?"""
+_CLOCK = "[0-9]{2}:[0-9:.]+"
+_NOISES = (
+    rf"""(?P<kept>(?i:cursor|offset|token|since|watermark)\w{{0,12}}{_SEPARATOR}[^\s,"']+)""",
+    rf"(?i:{_TRACING}[-_ ]?id|traceparent|cf-ray|\bpid){_SEPARATOR}[\w.:=/+-]+",
+    r"\b(?:req|trace)[-_][\w-]{4,}",
+    r"\b[0-9]{4}[-/][0-9]{2}[-/][0-9]{2}[T ][0-9]{2}:[0-9:.,]+",
+    rf"\b(?:[A-Z][a-z]{{2}},? )?(?:[0-9]{{1,2}} {_MONTH} [0-9]{{4}}|{_MONTH} +[0-9]+) {_CLOCK}",
+    r"\b[0-9]{1,2}:[0-9]{2}:[0-9]{2}(?:[.,][0-9]+)?",
+    r"\b1[5-9][0-9]{8}(?:[0-9]{3}|\.[0-9]+)?\b",  # Unix time
+    r"\b(?:[0-9]{1,4}m ?)?[0-9]{1,12}(?:\.[0-9]{1,12})? ?(?:[nuµm]?s|m?secs?|(?:milli)?seconds?)\b",
+    rf"(?i:\b(?:elapsed|duration|took|latency)\w{{0,12}}){_SEPARATOR}[0-9.]+",
+    r"\bat 0x[0-9a-f]{6,}",
 )
+_NOISE = re.compile("|".join(_NOISES))
 _WAITING = re.compile(
     r"(?i)\b(pending|queued|running|in[ _-]?progress|processing|waiting|starting|provisioning|"
-    r"building|deploying|initiali[sz]ing|creating|not (yet )?(ready|finished|done|complete)|429|503|"
+    r"building|deploying|initiali[sz]ing|creating|not (yet )?(ready|finished|done|complete)|"
     r"rate[ _-]?limit\w*|too many requests|throttl\w+|(temporarily|service) unavailable|overloaded|"
-    r"try again (later|in)|retry[ _-]after)\b"
+    r"429|503|try again (later|in)|retry[ _-]after)\b"
 )
 _NOT_A_STATUS = re.compile(
-    r"(?i)\b(no|not|0|while|when|error) (pending|queued|running|processing|creating|building|starting)\b"
+    r"(?i)\b(no|not|0|while|when|error) "
+    r"(pending|queued|running|processing|creating|building|starting)\b"
 )
 _STATUS_WORDS = {"status", "state", "phase", "code", "error", "message", "detail", "reason", "type"}
 SHORT = 400  # characters; in a longer text, a word like "pending" is probably just a word

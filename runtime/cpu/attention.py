@@ -7,7 +7,7 @@ from runtime.cpu.instructions import Context, Instruction
 from runtime.cpu.machine import FLOAT, Pointer, kernel, pointer
 from runtime.cpu.store import head_cache
 from runtime.cpu.target import LANES, PANEL, TILE_ROWS
-from runtime.cpu.tiles import Grid, multiply
+from runtime.cpu.tiles import Grid, multiply, steps_per_lane
 from runtime.cpu.vectors import (
     LOG2_E,
     exp2,
@@ -30,7 +30,7 @@ LOWEST = np.float32(-1e30)
 
 
 def scratch_size(group: int, padded_head: int) -> int:
-    return max(TASK_QUERIES, group) * (2 * SCORE_STRIDE + padded_head + LANES)
+    return max(TASK_QUERIES, group) * (SCORE_STRIDE + padded_head + LANES)
 
 
 @kernel
@@ -98,7 +98,8 @@ def _attend_block(
     length = min(BLOCK, batch.positions[last - 1] + 1 - block)
     pages, first_page = -(-length // PAGE_SIZE), block // PAGE_SIZE
     queries = pointer(op.source, context.operand) + (head * context.rows + first) * group * size
-    weights = pointer(scratch + count * SCORE_STRIDE, context.operand)
+    weights = pointer(scratch, context.operand)  # each row takes the place of its scores
+    stride = SCORE_STRIDE * steps_per_lane(context.operand)
     for page in range(pages):
         keys = head_cache(op, context, table[first_page + page], head)
         scores, panels = Grid(scratch + page * PAGE_SIZE, SCORE_STRIDE), Grid(keys, PANEL * size)
@@ -110,13 +111,13 @@ def _attend_block(
         own, end = query * SCORE_STRIDE, batch.positions[first + query // group] + 1 - block
         _restrict(op, scratch + own, pages * PAGE_SIZE, end)
         state = states.start + query * states.stride
-        _soften(op, scratch + own, weights + own, pages * PAGE_SIZE, state)
+        _soften(op, scratch + own, weights + query * stride, pages * PAGE_SIZE, state)
     for page in range(pages):
         values = head_cache(op, context, table[first_page + page], head) + PAGE_SIZE * size
         later = table[min(first_page + page + BLOCK // PAGE_SIZE, len(table) - 1)]
         depth = min(PAGE_SIZE, (length - page * PAGE_SIZE + 1) // 2 * 2)
         left, right = (
-            Grid(weights + page * PAGE_SIZE, SCORE_STRIDE),
+            Grid(weights + page * PAGE_SIZE, stride),
             Grid(values, PANEL * PAGE_SIZE),
         )
         following = head_cache(op, context, later, head)
@@ -149,7 +150,7 @@ def attend(op: Instruction, context: Context, task: int, scratch: Pointer) -> No
     first = part * _task_rows(op, context)
     last = min(first + _task_rows(op, context), context.rows)
     count = (last - first) * group
-    states = Grid(scratch + 2 * count * SCORE_STRIDE, width + LANES)
+    states = Grid(scratch + count * SCORE_STRIDE, width + LANES)
     for query in range(count):
         state = states.start + query * states.stride
         for at in range(width):

@@ -121,7 +121,6 @@ class Workers:
             (program, context, thread, counters, scratch)
             for thread, scratch in enumerate(self._scratch)
         )
-        helpers = [self._pool.submit(work, *arguments) for arguments in others]
-        work(*own)
-        for helper in helpers:
-            helper.result()
+        for arguments in others:
+            self._pool.submit(work, *arguments)
+        work(*own)  # returns when every task is done, so there is no need to wait for the others
