@@ -64,7 +64,7 @@ def _draw(generation: Generation, attempt: int) -> float:
 def _steer(generation: Generation, token: int) -> int:
     steering = generation.steering
     if generation.phase is Phase.THINKING and not generation.decoder.mid_character:
-        steering.check_thought(len(generation.tokens), token)
+        steering.check_thought(generation.tokens, token)
     return steering.forced.popleft() if steering.forced and token != NO_TOKEN else token
 
 

@@ -40,28 +40,35 @@ class Steering:
         if self._reins.mode is not Mode.OFF:
             self._period = self._period or self._cycles.add(token)
 
-    def check_thought(self, position: int, sampled: int) -> None:
+    def check_thought(self, written: list[int], sampled: int) -> None:
         """Called in mid-thought. If the thought must end here, its closer becomes `forced`."""
-        if self._reins.mode is Mode.OFF or self.forced:
+        if (
+            self._reins.mode is Mode.OFF
+            or self.forced
+            or not (due := self._due(len(written), sampled))
+        ):
             return
+        closer = self._closer
+        begun = max(n for n in range(len(closer)) if not n or written[-n:] == closer[:n])
+        if sampled != closer[begun]:  # else the model is closing it anyway
+            self.report(*due)
+        if self._enforced:
+            self.forced += closer[begun:]
+            self.owes_answer = due[0] == "eos_in_thought"
+            self._forbid_thinking()
+
+    def _due(self, position: int, sampled: int) -> tuple[str, str] | None:
         budget, limit = self._reins.thinking_budget, self._sampling.max_tokens
         room = min(limit // 4, MOST_ANSWER_ROOM)
         if sampled in self._vocabulary.ends and not self._sampling.ignore_eos:
-            self.report("eos_in_thought", "The model ended its turn before it had answered.")
-            self.owes_answer = self._enforced
-        elif sampled == self._closer[0]:
-            return
-        elif budget is not None and self._thought_length >= budget:
-            self.report("thinking_budget", f"The thought used its budget of {budget} tokens.")
-        elif room and position + len(self._closer) >= limit - room:
-            self.report("answer_room", f"The last {room} of {limit} tokens are kept for an answer.")
-        elif self._period:
-            self.report("thought_cycle", f"The thought repeats every {self._period} tokens.")
-        else:
-            return
-        if self._enforced:
-            self.forced += self._closer
-            self._forbid_thinking()
+            return "eos_in_thought", "The model ended its turn before it had answered."
+        if budget is not None and self._thought_length >= budget:
+            return "thinking_budget", f"The thought used its budget of {budget} tokens."
+        if room and position + len(self._closer) >= limit - room:
+            return "answer_room", f"The last {room} of {limit} tokens are kept for an answer."
+        if self._period:
+            return "thought_cycle", f"The thought repeats every {self._period} tokens."
+        return None
 
     def _add_guards(self) -> None:
         format, reins = self._vocabulary.format, self._reins

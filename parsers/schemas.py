@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 Schema: TypeAlias = Any  # an object, true or false
 
+LONGEST_PATTERN = 8192
 TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 _HOLDS_ONE = {
     *("additionalProperties", "additionalItems", "propertyNames", "contains", "not"),
@@ -69,6 +70,8 @@ def _fault(keyword: str, value: Any) -> str | None:
         return "an array of strings"
     if keyword in _COUNTS and (value < 0 or value % 1):
         return "a whole number, zero or more"
+    if keyword in ("pattern", "format") and len(value) > LONGEST_PATTERN:
+        return f"at most {LONGEST_PATTERN} characters long"
     if keyword == "pattern" and not _is_regex(value):
         return "a regular expression"
     if keyword == "multipleOf" and value <= 0:
@@ -83,7 +86,7 @@ def _is_regex(pattern: str) -> bool:
             re.compile(pattern)
     except re.error as error:
         return not error.msg.startswith(("missing ),", "unbalanced", "unterminated character set"))
-    except (RecursionError, OverflowError):
+    except (RecursionError, OverflowError, ValueError):
         return False
     return True
 

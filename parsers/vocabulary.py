@@ -19,14 +19,14 @@ class Vocabulary:
         tokenizer = Tokenizer.from_str(source)
         added = tokenizer.get_added_tokens_decoder()
         self.size = size
-        self.ends = frozenset(ends)
+        self.ends = frozenset(token for token in ends if 0 <= token < size)
         self.markers = MarkerTokens(format, {token.content: id_ for id_, token in added.items()})
         self.format = self.markers.seal(format)
         self.seals = {id_: seal for seal, id_ in self.markers.ids.items()}
-        known = tokenizer.get_vocab_size()
+        known = max([tokenizer.get_vocab_size(), *(id_ + 1 for id_ in added)])
         # Tokens that are never text, including the rows that pad the model's table.
         self.silent = {id_ for id_, token in added.items() if token.special} | {*range(known, size)}
-        base = LLTokenizer(source, max(size, known), min(ends), slices=[])
+        base = LLTokenizer(source, max(size, known), min(self.ends), slices=[])
         self.bytes = [base.decode_bytes([id_]) for id_ in range(known)] + [b""] * (size - known)
         for id_, token in added.items():
             self.bytes[id_] = token.content.encode()

@@ -36,7 +36,6 @@ def fits_decoder(config: Any) -> bool:
     return (
         config.model_type in FAMILIES
         and not getattr(config, "quantization_config", None)
-        and not getattr(config, "auto_map", None)
         and getattr(config, "is_causal", True)
         and config.hidden_act in ("silu", "swish")
         and config.num_attention_heads % config.num_key_value_heads == 0

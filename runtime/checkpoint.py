@@ -25,7 +25,7 @@ class Weights(ABC):
 
 
 class RandomWeights(Weights):
-    """For timing and checking. They are sized to keep activations near 1, and the same each time."""
+    """For timing and checking. They keep activations near 1, and are the same each time."""
 
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device).manual_seed(0)

@@ -118,7 +118,8 @@ def _choose_dtype(name: str, config: Any, device: torch.device) -> torch.dtype:
 def _choose_network(
     config: Any, options: ModelOptions, dtype: torch.dtype, device: torch.device, progress: Progress
 ) -> Network:
-    if fits_decoder(config):
+    own_code = options.remote_code and getattr(config, "auto_map", None)
+    if fits_decoder(config) and not own_code:
         weights = (
             RandomWeights(device)
             if options.random_weights

@@ -104,7 +104,7 @@ class Operations(ABC):
 
     @abstractmethod
     def runner(self, forward: Callable[[], Tensor]) -> Runner:
-        """Makes `forward`, a chain of the operations below and nothing else, a function of a batch."""
+        """Makes `forward`, a chain of only the operations below, a function of a batch."""
 
     @abstractmethod
     def embed(self, table: Matrix, width: int) -> Tensor: ...

@@ -15,7 +15,7 @@ def plan_cache(
 ) -> tuple[int, int]:
     """The number of pages, and the longest sequence to serve with them.
 
-    Of `free` bytes, the weights still need `needed`. By default the cache takes `share` of the rest.
+    Of `free` bytes, the model still needs `needed`. By default the cache gets `share` of the rest.
     """
     wanted = options.max_model_len
     if wanted and wanted > longest:

@@ -36,7 +36,7 @@ class Access:
         await self._app(scope, receive, send)
 
     def _check_browser(self, headers: Headers) -> None:
-        """A web page can reach a loopback server: directly, or by pointing its own name at it."""
+        """A web page can call loopback: directly, or by pointing its own name at it."""
         settings, host = self._settings, headers.get("host", "localhost")
         found = _HOST.fullmatch(host)
         if (
@@ -64,7 +64,7 @@ class Access:
             if any(matches):
                 return str(matches.index(True))
         raise ApiError(
-            "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key`.",
+            "The API key is missing or wrong. Send `Authorization: Bearer KEY` or `x-api-key`.",
             status=401,
             code="invalid_api_key",
             headers={"WWW-Authenticate": "Bearer"},

@@ -32,6 +32,10 @@ _OPEN_ENDED = re.compile(
     r"\b(keep \w+ing|repeatedly|over and over|again and again|continuously|poll|monitor|"
     r"(several|many|multiple|a few) times|every (\w+ )?(second|minute|hour)s?)\b"
 )
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION = rf"(?:{_NUMBER}|an?)?\s?(s|sec|second|min|minute|h|hr|hour|day)s?\b"
+_EVERY = re.compile(rf"\b(?:every|each|once an?|per) {_DURATION}")
+_SPAN = re.compile(rf"\b(?:for|over|during) (?:the next |up to |about )?{_DURATION}")
 _PAST = re.compile(r"\b(already|failed|tried|crashed|happened|told|asked|ago|yesterday|was|were)\b")
 _PAUSE_TOOL = re.compile(r"(?<![a-z])(sleep|wait|poll)(?![a-z])")
 
@@ -114,10 +118,20 @@ def _asked_for(request: str) -> int:
         for found in _COUNTED.finditer(clause):
             count = next(filter(None, found.groups()))
             # A first try and that many retries are all wanted; the one after them is not.
-            needed = max(needed, (_NUMBERS.get(count) or int(count)) + 1 + ("retr" in clause))
+            needed = max(needed, _number(count) + 1 + ("retr" in clause))
+        if (span := _SPAN.search(clause)) and (every := _EVERY.search(clause)):
+            needed = max(needed, _seconds(span) // max(_seconds(every), 1) + 2)
         if _OPEN_ENDED.search(clause):
             needed = max(needed, WAITING_REPEATS)
     return needed
+
+
+def _number(word: str) -> int:
+    return _NUMBERS.get(word) or int(word)
+
+
+def _seconds(duration: re.Match[str]) -> int:
+    return _number(duration[1] or "1") * _SECONDS[duration[2][0]]
 
 
 def _canonical(arguments: str) -> str:

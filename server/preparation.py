@@ -113,16 +113,11 @@ class Preparer:
         self.check_tokens(options.logit_bias, "logit_bias")
         if asked.max_tokens is not None and options.min_tokens > asked.max_tokens:
             raise ApiError("`min_tokens` is more than the most tokens allowed.", "min_tokens")
-        given = {name: getattr(options, name) for name in SAMPLING_FIELDS} | {
-            "max_tokens": asked.max_tokens
-        }
+        given = {name: getattr(options, name) for name in SAMPLING_FIELDS}
+        given["max_tokens"] = asked.max_tokens
+        chosen = self._defaults | {k: v for k, v in given.items() if v is not None}
         room = self._model.max_length - len(prompt)
-        chosen = (
-            {"max_tokens": room}
-            | self._defaults
-            | {k: v for k, v in given.items() if v is not None}
-        )
-        sampling = replace(Sampling(**chosen), max_tokens=min(chosen["max_tokens"], room))
+        sampling = Sampling(min(chosen.pop("max_tokens", room), room), **chosen)
         seed = secrets.randbits(63) if options.seed is None else options.seed
         predicted = asked.prediction[: 16 * sampling.max_tokens]
         request = Request(

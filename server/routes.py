@@ -9,7 +9,7 @@ from fastapi import APIRouter, Body, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import Field, StrictInt
 
-from server.bodies import JsonRoute
+from server.bodies import JsonResponse, JsonRoute
 from server.conversation import Conversation
 from server.dialects.chat_reply import ChatWriter
 from server.dialects.chat_request import ChatRequest
@@ -104,7 +104,7 @@ class Tokens(Wire):
 
 
 @router.post("/tokenize", description="Takes a `prompt`, or a whole chat request.")
-async def tokenize(body: Annotated[dict[str, Any], Body()], http: Request) -> Json:
+async def tokenize(body: Annotated[dict[str, Any], Body()], http: Request) -> Response:
     service = _service(http)
     if "messages" in body:
         chat = ChatRequest.model_validate(body)
@@ -115,7 +115,9 @@ async def tokenize(body: Annotated[dict[str, Any], Body()], http: Request) -> Js
         tokens = await asyncio.to_thread(
             encode, text.prompt, None, add_special_tokens=text.add_special_tokens
         )
-    return {"tokens": tokens, "count": len(tokens), "max_model_len": service.model.max_length}
+    return JsonResponse(
+        {"tokens": tokens, "count": len(tokens), "max_model_len": service.model.max_length}
+    )
 
 
 @router.post("/detokenize")

@@ -47,7 +47,7 @@ class Run:
         while len(self._accepted) < len(self._ids) and not self._error:
             await self._news.wait()
             self._news.clear()
-        if self._error:
+        if self._error and len(self._accepted) < len(self._ids):
             raise self._error
 
     async def updates(
@@ -97,9 +97,10 @@ class Run:
         elif choice in self._accepted:
             self._count(choice, update)
             self._unsent.append((choice, update))
+        else:
+            self._accepted.add(choice)
         if self._error:
             self._abort()
-        self._accepted.add(choice)
         self._news.set()
 
     def _count(self, choice: int, update: Update) -> None:

@@ -88,6 +88,7 @@ class Server:
         """A stream that is under way, as its lines."""
         body = {"messages": [user("Go on.")], "stream": True, "ignore_eos": True} | body
         with self.http.stream("POST", path, json=body) as response:
+            assert response.status_code == 200, response.read()
             lines = response.iter_lines()
             next(lines)
             yield lines

@@ -8,7 +8,8 @@ import pytest
 import typer
 
 from server.cli.main import app
-from tests.checkpoints import Scripted
+from tests.checkpoints import Scripted, byte_tokenizer, save_tokenizer
+from tests.families import make_config, save_random
 from tests.serving import HERMES_CALL, REINS, TOOLS, Server, user
 
 
@@ -83,6 +84,45 @@ def test_random_weights_need_only_a_config(tmp_path):
             ]
             == 3
         )
+
+
+OWN_CODE = """
+import pathlib
+from transformers import LlamaConfig, LlamaForCausalLM
+pathlib.Path({ran!r}).touch()
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+class OwnForCausalLM(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_checkpoints_own_code_runs_only_when_trusted(tmp_path):
+    model, ran, config = Scripted(tmp_path), tmp_path / "ran", tmp_path / "config.json"
+    (tmp_path / "own.py").write_text(OWN_CODE.format(ran=str(ran)))
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"model_type": "own", "auto_map": classes})
+    )
+    assert "--trust-remote-code" in reins("serve", tmp_path, "--port", 0).stderr
+    assert not ran.exists()
+    with Server(
+        model, "--trust-remote-code", env={"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    ) as server:
+        assert server.say("Hello.").content == "Hello."
+    assert ran.exists()
+
+
+def test_a_recurrent_model_resumes_its_conversation(tmp_path):
+    save_random(make_config("qwen3_5_text"), tmp_path)
+    save_tokenizer(tmp_path, byte_tokenizer())
+    with Server(tmp_path) as server:
+        first = server.chat(messages=[user("Hello there.")], max_tokens=5)
+        messages = [user("Hello there."), first["choices"][0]["message"], user("More.")]
+        usage = server.chat(messages=messages, max_tokens=5)["usage"]
+    # The state is saved before whatever the template may put at a prompt's end and then drop.
+    saved = first["usage"]["prompt_tokens"] - len("<think>") - 1
+    assert usage["prompt_tokens_details"]["cached_tokens"] >= saved
 
 
 @pytest.mark.parametrize("chunk", [[], ["--chunk", 1]])

@@ -342,6 +342,7 @@ def test_recorded_requests(server, recorded):
             assert reply["input_tokens"] > 0
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_completions_take_text_or_tokens_and_parse_nothing(server):
     tokens = server.ok("/tokenize", **server.dictate("<think>a</think>b"))["tokens"]
     text = server.ok("/detokenize", tokens=tokens)["prompt"]

@@ -102,7 +102,8 @@ def test_a_full_queue_is_a_429(small):
     ],
 )
 def test_a_silent_stream_is_kept_alive_with_real_events(small, path, empty):
-    with small.endless(path, input="Hi", prompt="Hi", max_tokens=9999) as lines, paused(small):
+    text = {"prompt" if path == "/v1/completions" else "input": "Hi"}
+    with small.endless(path, **text, max_tokens=9999) as lines, paused(small):
         events = (line for line in lines if line.startswith("data: ") and empty in line)
         assert len(list(itertools.islice(events, 5))) == 5
 

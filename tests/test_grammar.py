@@ -271,7 +271,7 @@ def test_an_invalid_schema_is_refused(schema, reason):
         ({"type": "string"}, "no object can fit"),
         (obj(["a"], a={"type": "integer", "minimum": 2, "maximum": 1}), "no object can fit"),
         ({"$ref": "#"}, "without end"),
-        (obj(a={"allOf": [{"anyOf": [{"minimum": 1}, {"maximum": 9}]}] * 30}), "expands to more"),
+        (obj(a={"allOf": [{"anyOf": [{"minimum": 1}, {"maximum": 9}]}] * 30}), "expand to more"),
     ],
 )
 def test_a_schema_that_nothing_fits_or_that_explodes_is_refused(schema, reason):

@@ -107,20 +107,14 @@ def test_token_ids_outside_the_vocabulary(server, path, body):
     assert (response.status_code, response.json()["error"]["param"]) == (400, *body)
 
 
-def test_a_grammar_that_is_too_much_work_fails_only_its_request(server):
-    schema = {
-        "anyOf": [
-            {"type": "string", "pattern": f"a.{{{count}}}b.{{{count}}}$"}
-            for count in range(900, 960)
-        ]
+def test_a_grammar_that_llguidance_refuses_fails_only_its_request(server):
+    shape = {
+        "type": "json_schema",
+        "json_schema": {"schema": {"type": "array", "minItems": 10**30}},
     }
     with server.endless() as other:
-        response = server.post(
-            CHAT,
-            **HELLO | {"max_tokens": 50},
-            response_format={"type": "json_schema", "json_schema": {"schema": schema}},
-        )
-        assert response.status_code in (200, 400)
+        response = server.post(CHAT, **HELLO, stream=True, response_format=shape)
+        assert (response.status_code, "cannot be enforced" in response.text) == (400, True)
         assert "error" not in "".join(next(other) for _ in range(20))
 
 
@@ -152,3 +146,9 @@ def test_a_template_that_raises_is_a_400(tmp_path):
         response = server.post(CHAT, messages=[user("a"), {"role": "assistant"}, user("b")])
         assert (response.status_code, response.json()["error"]["param"]) == (400, "messages")
         assert "Too chatty" in response.text
+
+
+def test_a_schema_that_expands_without_bound_is_refused(server):
+    bomb = {"allOf": [{"anyOf": [{"minLength": 1}, {"maxLength": 9}]}] * 40}
+    response = server.post(CHAT, **HELLO, tools=[function("f", {"a": bomb})])
+    assert (response.status_code, "expand" in response.text) == (400, True)

@@ -202,6 +202,11 @@ def test_only_our_own_calls_keep_their_spacing():
     assert '{"query":"a"}' in text("", [history[0], replace(history[1], calls=(ours,)), history[2]])
 
 
+def test_results_are_shown_in_the_order_of_their_calls():
+    question, turn, first, second = tool_round("{}", "{}")
+    assert text("", [question, turn, second, first]) == text("", [question, turn, first, second])
+
+
 def test_ids_fit_their_templates_and_are_unique_across_turns():
     assert CallIds(FORMATS["kimi_k2"], ["functions.a:7"]).new("b", 1) == "functions.b:9"
     ids = {CallIds(FORMATS["mistral"], []).new("a", 0) for _ in range(500)}

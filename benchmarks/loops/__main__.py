@@ -20,9 +20,8 @@ def report(title, scenarios):
             scenario for scenario, messages in cases if bool(rule(messages)) != scenario.is_loop
         ]
         missed = sum(scenario.is_loop for scenario in wrong)
-        print(
-            f"  {name:11} recall {1 - missed / loops:6.1%}  false flags {(len(wrong) - missed) / (len(cases) - loops):6.1%}"
-        )
+        recall, false = 1 - missed / loops, (len(wrong) - missed) / (len(cases) - loops)
+        print(f"  {name:11} recall {recall:6.1%}  false flags {false:6.1%}")
         if rule is find_loop and wrong:
             print("    wrong on:", "; ".join(dict.fromkeys(scenario.name for scenario in wrong)))
 

@@ -1,6 +1,7 @@
 """The grammar of one call to one tool, in each kind of body."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -30,6 +31,25 @@ def relaxer(strict: bool) -> Relax:
     return relax
 
 
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Says whose schema an error is about."""
+    try:
+        yield
+    except SchemaError as error:
+        raise SchemaError(f"{subject}: {error}.") from error
+    except RecursionError as error:
+        raise SchemaError(f"{subject}: it refers to itself without end.") from error
+
+
+def _closed(plain: Plain) -> Plain:
+    """A function takes only the parameters that it names, unless its schema says otherwise."""
+    if "properties" not in plain or "additionalProperties" in plain:
+        return plain
+    named = {key: True for key in plain.get("required", ()) if key not in plain["properties"]}
+    return plain | {"properties": plain["properties"] | named, "additionalProperties": False}
+
+
 class CallGrammar:
     def __init__(self, lark: Lark, tool: Tool) -> None:
         self._lark = lark
@@ -38,11 +58,8 @@ class CallGrammar:
 
     def rules(self, body: Body) -> CallRules:
         """A call up to where it is complete, without its body's tail."""
-        try:
+        with about(f"The parameters of tool `{self._tool.name}`"):
             return self._envelope(body) if isinstance(body, Envelope) else self._named(body)
-        except (SchemaError, RecursionError) as error:
-            reason = error if isinstance(error, SchemaError) else "it refers to itself without end"
-            raise SchemaError(f"The parameters of tool `{self._tool.name}`: {reason}.") from error
 
     def _named(self, body: Named) -> CallRules:
         lark = self._lark
@@ -69,7 +86,8 @@ class CallGrammar:
                 f'"{{" {lark.lexeme(key(self._tool.name))} {arguments} {close}', [], ""
             )
         name_key, arguments_key = key(*body.name_keys), key(*body.argument_keys)
-        extra = f"{lark.lexeme(key(*EXTRA_KEYS))} {lark.lexeme(scalars.quoted_string(notation, '{0,40}'))}"
+        short = lark.lexeme(scalars.quoted_string(notation, "{0,40}"))
+        extra = f"{lark.lexeme(key(*EXTRA_KEYS))} {short}"
         start = lark.rule(f'"{{" ({extra} {comma}){{0,2}}')
         end = lark.rule(f"({comma} {extra}){{0,2}} {close}")
         named = f"{lark.lexeme(name_key)} {lark.lexeme(name)}"
@@ -92,17 +110,8 @@ class CallGrammar:
         literals = notation if isinstance(notation, Literals) else PYTHON
         order = Order.SCHEMA if tool.strict else Order.FREE
         values = ValueGrammar(lark, tool.parameters, literals, order, relaxer(tool.strict))
-        for plain in values.alternatives(tool.parameters):
-            if plain["type"] != "object":
-                continue
-            if "properties" in plain:  # a function takes only the parameters that it declares
-                undeclared = dict.fromkeys(
-                    plain.get("required", ()), plain.get("additionalProperties", True)
-                )
-                properties = plain["properties"] | {
-                    k: v for k, v in undeclared.items() if k not in plain["properties"]
-                }
-                plain = {"additionalProperties": False} | plain | {"properties": properties}
+        objects = (p for p in values.alternatives(tool.parameters) if p["type"] == "object")
+        for plain in map(_closed, objects):
             known = [*plain.get("properties", ()), *plain.get("required", ())]
             if isinstance(notation, Literals):
                 yield values.one_of([plain])

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from itertools import combinations
 from typing import Any, TypeAlias
 
-from parsers.schemas import TYPES, Schema, SchemaError, as_list, own_types, resolve, type_of
+from parsers.schemas import TYPES, Schema, as_list, own_types, resolve, type_of
 
 Plain: TypeAlias = dict[str, Any]
 Relax: TypeAlias = Callable[[str], None]  # told of each keyword that will not be enforced
 
-MAX_WORK = 50_000
 _BY_TYPE = {
     "string": {"minLength", "maxLength", "pattern", "format"},
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
@@ -26,10 +25,10 @@ _UNENFORCEABLE = ("not", "if", "unevaluatedItems", "unevaluatedProperties", "$dy
 
 
 class Flattener:
-    def __init__(self, root: Schema, relax: Relax) -> None:
+    def __init__(self, root: Schema, relax: Relax, spend: Callable[[int], None]) -> None:
         self._root = root
         self._relax = relax
-        self._work = 0
+        self._spend = spend
 
     def alternatives(self, schema: Schema) -> list[Plain]:
         """An alternative with no "type" takes any value. An empty list takes none."""
@@ -51,13 +50,8 @@ class Flattener:
                 result = [plain for option in options for plain in option]
         return [*result, {"type": "null"}] if schema.get("nullable") is True else result
 
-    def _spend(self) -> None:
-        self._work += 1
-        if self._work > MAX_WORK:
-            raise SchemaError(f"it expands to more than {MAX_WORK} parts")
-
     def _own(self, schema: Plain) -> list[Plain]:
-        self._spend()
+        self._spend(1 + len(schema) // 20 + len(schema.get("enum") or ()) // 4)
         own = {k: v for k, v in schema.items() if k in _CONSTRAINTS and v is not None}
         if isinstance(own.get("items"), list):  # draft 7's way to write a tuple
             own |= {"prefixItems": own["items"], "items": schema.get("additionalItems", True)}
@@ -82,9 +76,13 @@ class Flattener:
         return [plain for plain in merged if plain is not None]
 
     def _merge(self, a: Plain, b: Plain) -> Plain | None:
-        self._spend()
+        self._spend(1)
         if not a or not b:
             return a or b
+        self._spend(
+            sum(len(side.get(key, ())) for side in (a, b) for key in ("properties", "required"))
+        )
+        self._spend(len(a.get("enum", ())) * len(b.get("enum", ())) // 100)
         kinds = {a["type"], b["type"]}
         if len(kinds) > 1 and kinds != {"integer", "number"}:
             return None

@@ -9,7 +9,10 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 
 from parsers.markers import SEAL
+from parsers.schemas import SchemaError
 from parsers.shapes import Piece, Slot, pieces
+
+MAX_WORK = 100_000
 
 
 class Text(str):
@@ -45,6 +48,13 @@ class Lark:
         self.token_ids = token_ids  # by seal
         self._lines = [r"BLANK: /[ \t\r\n]{0,40}/"]
         self._names: dict[str, str] = {}
+        self._work = 0
+
+    def spend(self, work: int = 1) -> None:
+        """A small schema can expand to a vast grammar. A unit is a few microseconds."""
+        self._work += work
+        if self._work > MAX_WORK:
+            raise SchemaError(f"the request's schemas expand to more than {MAX_WORK} parts")
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
@@ -95,6 +105,7 @@ class Lark:
         return result
 
     def _named(self, head: str, body: str) -> str:
+        self.spend(len(body) // 500)
         if (key := head + body) not in self._names:
             declared = head.format(len(self._lines) + 1)
             self._lines.append(f"{declared}: {body}")

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from parsers.grammar.calls import CallGrammar, relaxer
+from parsers.grammar.calls import CallGrammar, about, relaxer
 from parsers.grammar.lark import ANYTHING, BLANK, Lark, either, quote
 from parsers.grammar.values import Order, ValueGrammar
 from parsers.markers import SEAL, MarkerTokens
@@ -157,13 +157,10 @@ class _ReplyGrammar:
     def _json(self) -> str:
         schema, strict = self._demands.answer, self._demands.strict_answer
         order = Order.SCHEMA if strict else Order.SCHEMA_IF_ALL_REQUIRED
-        try:
+        with about("The schema of the response format"):
             value = ValueGrammar(self._lark, schema, JSON, order, relaxer(strict)).value(schema)
             if value is None:
                 raise SchemaError("no value can fit it")
-        except (SchemaError, RecursionError) as error:
-            reason = error if isinstance(error, SchemaError) else "it refers to itself without end"
-            raise SchemaError(f"The schema of the response format: {reason}.") from error
         return f"BLANK {value} {self._pattern(self._format.wrapping.after)}"
 
     def _forced_calls(self) -> list[str]:

@@ -12,6 +12,8 @@ from parsers.grammar.lark import ANYTHING, Lark, Text, either, quote, without
 from parsers.markers import SEAL
 from parsers.shapes import Literals
 
+CHECK_WORK = 20  # for asking llguidance about one scalar
+
 _HEX = "[0-9a-fA-F]"
 _UNICODE = (
     f"u([0-9a-cA-CeEfF]{_HEX}|[dD][0-7]){_HEX}{{2}}"
@@ -38,7 +40,7 @@ _FORMATS = {
 _REGEX_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def fault(expression: str) -> str:
     """Why llguidance refuses an expression, or "" if it does not."""
     return LLMatcher.validate_grammar(f"start: {expression}")

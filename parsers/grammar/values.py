@@ -39,7 +39,7 @@ class ValueGrammar:
         self._lark = lark
         self._notation = notation
         self._order = order
-        self._flattener = Flattener(root, relax)
+        self._flattener = Flattener(root, relax, lark.spend)
         self._recursive: dict[str, str | None] = {}
         self._reentered: set[str] = set()
 
@@ -53,6 +53,7 @@ class ValueGrammar:
         if schema is not True and schema and not {"$ref", "allOf"} & schema.keys():
             return self.one_of(self.alternatives(schema))
         key = json.dumps(schema)
+        self._lark.spend(len(key) // 200)
         if key not in self._recursive:
             name = self._recursive[key] = self._lark.reserve()
             if rule := self.one_of(self.alternatives(schema)):
@@ -68,11 +69,12 @@ class ValueGrammar:
         return self._lark.rule(*rules) if rules else None
 
     def members(self, plain: Plain, write: MemberRule, marks: Punctuation) -> str | None:
-        required = plain.get("required", ())
+        required = dict.fromkeys(plain.get("required", ()))
         other = plain.get("additionalProperties", True)
         properties = plain.get("properties", {})
         known = []
         for key in dict.fromkeys([*properties, *required]):
+            self._lark.spend()
             if rule := write(key, properties.get(key, other)):
                 known.append(Member(rule, key in required))
             elif key in required:
@@ -98,6 +100,7 @@ class ValueGrammar:
         limits = {k: v for k, v in plain.items() if k != "enum"}
         if len(limits) == 1:
             return plain
+        self._lark.spend(scalars.CHECK_WORK * (1 + len(plain.get("enum", ()))))
         kept = scalars.enforceable(limits, self.relax)
         if kept is None or "enum" not in plain:
             return kept

@@ -117,10 +117,7 @@ class Workers:
 
     def run(self, program: np.ndarray, context: Context) -> None:
         counters = np.zeros((len(program), (context.threads + 1) * COUNTER_STRIDE), np.int64)
-        own, *others = (
-            (program, context, thread, counters, scratch)
-            for thread, scratch in enumerate(self._scratch)
-        )
-        for arguments in others:
-            self._pool.submit(work, *arguments)
-        work(*own)  # returns when every task is done, so there is no need to wait for the others
+        for thread in range(1, self.count):
+            self._pool.submit(work, program, context, thread, counters, self._scratch[thread])
+        # This returns when every task is done, so there is no need to wait for the others.
+        work(program, context, 0, counters, self._scratch[0])

@@ -72,6 +72,6 @@ def quantize(op: Instruction, context: Context, row: int) -> None:
         largest, total = maximum(largest, size), total + size
     most_total = 2**31 // 128 - op.depth
     scale = max(lane_sum(total) / most_total, lane_maximum(largest) / 32766, 1e-30)
-    pointer(op.row_scales, FLOAT)[row] = scale
+    pointer(op.row_scales, FLOAT)[row] = scale + 0 * lane_sum(total)  # a NaN must not be lost
     for at in range(0, op.depth, LANES):
         store(target + at, load(source + at) * splat(1 / scale))

@@ -8,7 +8,6 @@ there are too few of those to fill the GPU, each one's keys are split among seve
 import triton
 import triton.language as tl
 
-
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)
 

@@ -32,7 +32,7 @@ def capture(forward: Replay, pool: object) -> Replay:
 
 
 class StaticBatch:
-    """A padding row has token 0 at position 0 of the first span, and a slot of -1 to store nothing."""
+    """A padding row has token 0 at position 0 of the first span. Its slot of -1 stores nothing."""
 
     def __init__(self, pages: int, device: torch.device) -> None:
         most = SIZES[-1]

@@ -16,7 +16,7 @@ def replace_linears(model: Any, ops: Operations) -> None:
     for module in model.modules():
         if type(module) is torch.nn.Linear and module.out_features >= SMALLEST:
             if module.weight.dtype == ops.dtype:
-                module.forward = partial(_product, ops, ops.matrix(module.weight, module.bias))  # type: ignore[method-assign, assignment]
+                module.forward = partial(_product, ops, ops.matrix(module.weight, module.bias))  # type: ignore[method-assign]
                 if module.weight is not embedding:
                     _release(module.weight)
         elif _is_experts(module):

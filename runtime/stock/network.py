@@ -134,8 +134,8 @@ class StockNetwork(Network):
         self, queries: Tensor, keys: Tensor, values: Tensor, asked: dict[str, Any]
     ) -> Tensor:
         """Within a mixer, transformers' own cache supplies the earlier keys and values."""
-        counts = queries.shape[1], *keys.shape[1:]
-        heads = Heads(*counts, asked["scaling"], asked["sliding_window"])
+        _, kv_heads, size = keys.shape
+        heads = Heads(queries.shape[1], kv_heads, size, asked["scaling"], asked["sliding_window"])
         return attention(queries, keys, values, heads, asked["position_bias"][0])
 
 

@@ -63,10 +63,11 @@ def _reply(url: str, api_key: str, request: dict[str, Any]) -> list[dict[str, An
                 if choice["finish_reason"] == "length":
                     turn["tool_calls"] = []
     usage, now = chunk["usage"], time.monotonic()
+    cached = usage["prompt_tokens_details"]["cached_tokens"]
     for intervention in chunk["interventions"]:
         _show(f"\n{intervention['kind']}: {intervention['reason']}", fg="yellow")
     _show(
-        f"\n{usage['prompt_tokens']} in ({usage['prompt_tokens_details']['cached_tokens']} cached), "
+        f"\n{usage['prompt_tokens']} in ({cached} cached), "
         f"{usage['completion_tokens']} out, first after {(first or now) - started:.2f} s, "
         f"{usage['completion_tokens'] / (now - (first or started)):.0f} tokens/s\n",
         dim=True,

@@ -43,10 +43,7 @@ def parse(
     ]
     turn = fold(Prose(FORMATS[format], (), may_call=True).tidy(events + parser.finish(), last=True))
     for rejected in turn.rejected:
-        print(
-            f"reins: rejected a call frame ({ascii(rejected.reason)[1:-1]}): {rejected.text!a:.200}",
-            file=sys.stderr,
-        )
+        print(f"reins: rejected {rejected.text!a:.200}: {rejected.reason!a}", file=sys.stderr)
     # Arguments are JSON already, and reading them again would round their numbers.
     calls = ", ".join(
         f'{{"name": {json.dumps(c.name)}, "arguments": {c.arguments}}}' for c in turn.calls

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any
 
 from parsers.events import Call
@@ -13,6 +13,10 @@ from server.conversation import Message, PastCall, as_json
 from server.prompt import wording
 from server.prompt.call_ids import fitted, is_ours
 from server.prompt.template import Template, Turn
+
+_BROKEN = (
+    "malformed_arguments"  # the key under which a template is shown arguments that are not JSON
+)
 
 
 class History:
@@ -113,9 +117,6 @@ class History:
         return str(self._defuse(fitted(self._format, call_id)))
 
 
-_BROKEN = "malformed_arguments"
-
-
 def _parsed(arguments: str) -> dict[str, Any]:
     try:
         value = json.loads(arguments.strip() or "{}")
@@ -126,20 +127,28 @@ def _parsed(arguments: str) -> dict[str, Any]:
 
 
 def _paired(messages: list[Message]) -> Iterator[Message]:
-    """Gives every call an id, and every result its call's id and name."""
-    open_calls: dict[str, str] = {}
-    for index, message in enumerate(messages):
-        if message.calls:
-            calls = [
-                c._replace(id=c.id or f"call_{index}_{n}") for n, c in enumerate(message.calls)
-            ]
-            open_calls = {call.id: call.name for call in calls}
+    """Gives every call an id, and every result its call's id and name. Results are put in their
+    calls' order, which is all that many templates show of who answers whom.
+    """
+    calls: list[PastCall] = []
+    for number, (is_result, run) in enumerate(groupby(messages, lambda m: m.role == "tool")):
+        if is_result:
+            places = {call.id: index for index, call in enumerate(calls)}
+            if len(places) < len(calls):  # ids that repeat tell us nothing
+                places = {}
+            results = [(places.get(m.call_id, index), m) for index, m in enumerate(run)]
+            for place, result in sorted(results, key=lambda pair: pair[0]):
+                call = (
+                    calls[place]
+                    if place < len(calls)
+                    else PastCall(f"call_{number}", result.name, "")
+                )
+                yield replace(result, call_id=result.call_id or call.id, name=call.name)
+            continue
+        for index, message in enumerate(run):
+            ids = (f"call_{number}_{index}_{n}" for n in count())
+            calls = [call._replace(id=call.id or next(ids)) for call in message.calls]
             yield replace(message, calls=tuple(calls))
-        elif message.role == "tool":
-            call_id = message.call_id or next(iter(open_calls), f"call_{index}")
-            yield replace(message, call_id=call_id, name=open_calls.pop(call_id, message.name))
-        else:
-            yield message
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:

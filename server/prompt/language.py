@@ -41,6 +41,10 @@ def read_text(
             _read_json(folder / f"{n}.json") for n in ("config", "generation_config")
         )
     except Exception as error:  # transformers raises many kinds
+        if "trust_remote_code" in str(error):
+            raise StartError(
+                "This tokenizer is code. To run it, pass --trust-remote-code."
+            ) from error
         raise StartError(f"Cannot load the tokenizer in {folder}: {_line(error)}") from error
     if backend.get_vocab_size(with_added_tokens=False) < 2:
         raise StartError(f"{folder} has no tokenizer.json. Copy the model's tokenizer there.")

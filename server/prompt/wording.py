@@ -17,7 +17,7 @@ def describe_tools(format: Format, tools: list[dict[str, Any]]) -> str:
         "Make one or more tool calls to get what the question needs.\n\n"
         f"These are the tools:\n<tools>{as_json(tools)}</tools>\n\n"
         f"Write the calls in exactly this format:\n{specimen}\n"
-        "Once you have a tool's result, answer the user in plain words."
+        "Once you have the results that you need, answer the user in plain words."
     )
 
 

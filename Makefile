@@ -1,0 +1,40 @@
+MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: serve test lint clients gpu
+
+serve: .venv/installed
+	$(BIN)/reins serve $(MODEL) $(FLAGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest $(FLAGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Other people's frameworks and the SMG router, each against a real server. It needs npm too.
+clients: .venv/installed-dev
+	$(PYTHON) -m venv .venv/clients
+	.venv/clients/bin/pip install -q -r tests/clients/requirements.txt
+	cp tests/clients/package.json tests/clients/vercel.mjs .venv/clients
+	npm install --silent --prefix .venv/clients
+	CLIENTS=$(CURDIR)/.venv/clients $(BIN)/pytest tests/clients $(FLAGS)
+
+# Uses whatever Python has CUDA torch, and installs and downloads nothing.
+gpu:
+	$(PYTHON) -m pytest --noconftest tests/gpu -k "not compiles"
+	$(PYTHON) -m benchmarks.gpu
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Reins needs Python 3.11 or later. Pass PYTHON=.")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt -e .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	touch $@
