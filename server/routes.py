@@ -3,11 +3,11 @@
 import asyncio
 import time
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Body, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import Field, StrictInt
+from pydantic import Discriminator, Field, StrictInt, Tag
 
 from server.bodies import JsonResponse, JsonRoute
 from server.conversation import Conversation
@@ -103,17 +103,22 @@ class Tokens(Wire):
     tokens: list[StrictInt]
 
 
+Tokenizable = Annotated[
+    Annotated[ChatRequest, Tag("Chat")] | Annotated[TextToTokenize, Tag("Text")],
+    Discriminator(lambda body: "Chat" if "messages" in body else "Text"),
+    Body(),
+]
+
+
 @router.post("/tokenize", description="Takes a `prompt`, or a whole chat request.")
-async def tokenize(body: Annotated[dict[str, Any], Body()], http: Request) -> Response:
+async def tokenize(body: Tokenizable, http: Request) -> Response:
     service = _service(http)
-    if "messages" in body:
-        chat = ChatRequest.model_validate(body)
-        tokens = await _prompt(service, chat.conversation(), chat)
+    if isinstance(body, ChatRequest):
+        tokens = await _prompt(service, body.conversation(), body)
     else:
-        text = TextToTokenize.model_validate(body)
         encode = service.preparer.renderer.tokenizer.encode
         tokens = await asyncio.to_thread(
-            encode, text.prompt, None, add_special_tokens=text.add_special_tokens
+            encode, body.prompt, None, add_special_tokens=body.add_special_tokens
         )
     return JsonResponse(
         {"tokens": tokens, "count": len(tokens), "max_model_len": service.model.max_length}
