@@ -17,7 +17,8 @@ from benchmarks.race import NOUNS, PROSE, VERBS
 from logits.guide import Grammars
 from parsers.events import Call
 from parsers.formats import FORMATS
-from parsers.grammar.reply import Demands, reply_grammar
+from parsers.grammar.frames import Demands
+from parsers.grammar.reply import reply_grammar
 from parsers.parser import Parser
 from parsers.schemas import Tool, check
 from parsers.transitions import Phase

@@ -84,7 +84,7 @@ class Guide:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         _checked(self._matcher)
         allowed = np.unpackbits(bits, count=self._vocabulary.size, bitorder="little").view(bool)
-        for token in self._vocabulary.seals if in_call else ():
+        for token in self._vocabulary.spellings if in_call else ():
             allowed[token] |= bool(self._as_data(token))
         allowed[list(self._vocabulary.ends)] = self._matcher.is_accepting()
         return allowed

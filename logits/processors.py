@@ -99,14 +99,16 @@ def grammar_mask(logits: Tensor, generations: Sequence[Generation], rows: Sequen
 
 
 def mask_structure(logits: Tensor, generations: Sequence[Generation]) -> None:
-    """top_k and top_p must see only what the grammar allows. A row in free text is cheaper checked
-    afterwards (see `choose`), and so is a greedy one, unless a GPU's pass hides the mask's cost.
+    """top_k and top_p must see only what the grammar allows. Other rows are checked afterwards
+    (see `choose`): free text; a greedy row, unless a GPU's pass hides the mask's cost; and forced
+    text, where a mask would allow only one way to cut it into tokens.
     """
     rows = [
         row
         for row, g in enumerate(generations)
         if g.guide and not (g.sampling.greedy and logits.is_cpu)
         if g.phase is Phase.CALL or (g.phase is not Phase.THINKING and not g.free_text)
+        if not g.guide.forced()
     ]
     if rows:
         grammar_mask(logits, generations, rows)

@@ -112,8 +112,7 @@ class ArgumentReader:
 
 def _convert(text: str, types: set[str]) -> str:
     if literal := to_json(text):
-        kind = json_type(literal)
-        fits = kind != "string" and (kind in types or (kind == "integer" and "number" in types))
+        fits = json_type(literal) in types - {"string"}
         if fits or ("string" not in types and not text.lstrip().startswith("'")):
             return literal
     return f'"{escape(text)}"'

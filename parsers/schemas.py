@@ -154,25 +154,36 @@ def branches(schema: Schema, root: Schema) -> Iterator[dict[str, Any]]:
 
 
 def parameter_types(root: Schema, key: str) -> set[str]:
-    """The types that a parameter is declared with. Empty if the schema does not say."""
+    """The types that a parameter may have. Empty if the schema does not say."""
     owners = list(branches(root, root))
-    declared = [
-        owner["properties"][key] for owner in owners if key in (owner.get("properties") or ())
-    ]
-    types: set[str] = set()
-    for schema in declared or [owner.get("additionalProperties") for owner in owners]:
-        for branch in branches(schema, root):
-            types |= own_types(branch)
-    return types
+    declared = [o["properties"][key] for o in owners if key in (o.get("properties") or ())]
+    others = (owner.get("additionalProperties") for owner in owners)
+    known: dict[int, frozenset[str]] = {}
+    options = [_types(schema, root, known) for schema in declared or filter(None, others)]
+    return set().union(*(types for types in options if types != TYPES))
+
+
+def _types(schema: Schema, root: Schema, known: dict[int, frozenset[str]]) -> frozenset[str]:
+    if not isinstance(schema, dict):
+        return TYPES if schema else frozenset()
+    if id(schema) not in known:
+        known[id(schema)] = frozenset()  # a reference back to itself adds nothing
+        types = frozenset(own_types(schema)) or TYPES
+        types |= {"integer"} if "number" in types else set()
+        referred = [resolve(schema["$ref"], root)] if schema.get("$ref") else []
+        for part in referred + (schema.get("allOf") or []):
+            types &= _types(part, root, known)
+        for options in filter(None, (schema.get("anyOf"), schema.get("oneOf"))):
+            types &= frozenset().union(*(_types(option, root, known) for option in options))
+        known[id(schema)] = types | {"null"} if schema.get("nullable") is True else types
+    return known[id(schema)]
 
 
 def own_types(schema: dict[str, Any]) -> set[str]:
     """The types that a schema names itself, or implies by its values or keywords."""
     if schema.get("type"):
-        types = set(as_list(schema["type"]))
-    elif "const" in schema or schema.get("enum"):
-        types = set(map(type_of, schema.get("enum") or [schema["const"]]))
-    else:
-        implied = {"properties": "object", "items": "array", "pattern": "string"}
-        types = {kind for keyword, kind in implied.items() if schema.get(keyword)}
-    return types | {"null"} if types and schema.get("nullable") is True else types
+        return set(as_list(schema["type"]))
+    if "const" in schema or schema.get("enum"):
+        return set(map(type_of, schema.get("enum") or [schema["const"]]))
+    implied = {"properties": "object", "items": "array", "pattern": "string"}
+    return {kind for keyword, kind in implied.items() if schema.get(keyword)}

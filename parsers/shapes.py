@@ -156,6 +156,14 @@ class Format:
     ids: str = "call_{long}"  # {long}, {nine}: random characters; {name}; {count}: calls so far
 
 
+def value_ends(format: Format) -> Iterator[str]:
+    """The markers that end a string which has no quotes."""
+    for body in (body for frame in format.frames for body in frame.bodies):
+        notation = body.arguments if isinstance(body, Named) else body.literals
+        if not isinstance(notation, Keywords):
+            yield notation.closer if isinstance(notation, Tags) else notation.fence
+
+
 def strings(shape: Any) -> Iterator[str]:
     if isinstance(shape, str):
         yield shape

@@ -10,7 +10,7 @@ from llguidance import LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
 from parsers.markers import SEAL, MarkerTokens
-from parsers.shapes import Format
+from parsers.shapes import Format, value_ends
 
 
 class Vocabulary:
@@ -26,8 +26,7 @@ class Vocabulary:
         known = max([tokenizer.get_vocab_size(), *(id_ + 1 for id_ in added)])
         # Tokens that are never text, including the rows that pad the model's table.
         self.silent = {id_ for id_, token in added.items() if token.special} | {*range(known, size)}
-        base = LLTokenizer(source, max(size, known), min(self.ends), slices=[])
-        self.bytes = [base.decode_bytes([id_]) for id_ in range(known)] + [b""] * (size - known)
+        self.bytes = _pieces(tokenizer, source, known) + [b""] * (size - known)
         for id_, token in added.items():
             self.bytes[id_] = token.content.encode()
         # SentencePiece writes a space before a text's first word, and its decoder removes it.
@@ -35,8 +34,10 @@ class Vocabulary:
         padded = b"".join(self.bytes[id_] for id_ in word) == b" a"
         self._pads_first_word = padded and tokenizer.decode(word) == "a"
         self._plain = _without_added_tokens(source)
-        # Each marker token, as the ordinary tokens that spell it.
-        self.spellings = {id_: self.encode(added[id_].content) for id_ in self.seals}
+        # Each marker token that a string may hold, as the ordinary tokens that spell it.
+        enders = "".join(value_ends(self.format))
+        inert = (id_ for id_, seal in self.seals.items() if seal not in enders)
+        self.spellings = {id_: self.encode(added[id_].content) for id_ in inert}
 
     def encode(self, sealed: str) -> list[int]:
         """Continues a text: nothing is put before it, and only seals become marker tokens."""
@@ -100,6 +101,19 @@ class TokenDecoder:
 
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True)
+
+
+def _pieces(tokenizer: Tokenizer, source: str, count: int) -> list[bytes]:
+    if (
+        '"ByteLevel"' in (decoder := json.dumps(json.loads(source)["decoder"]))
+        or "ByteFallback" in decoder
+    ):
+        reader = LLTokenizer(source, count, 0, slices=[])
+        return [reader.decode_bytes([id_]) for id_ in range(count)]
+    # No token is part of a character here, so each is what it adds to a text that has begun.
+    once = tokenizer.decode_batch([[id_] for id_ in range(count)], False)
+    twice = tokenizer.decode_batch([[id_, id_] for id_ in range(count)], False)
+    return [both.removeprefix(first).encode() for first, both in zip(once, twice, strict=True)]
 
 
 def _without_added_tokens(source: str) -> Tokenizer:

@@ -45,6 +45,7 @@ class EngineClient:
         self._listeners: dict[int, Listener] = {}
         self._ids = itertools.count()
         self._heard = time.monotonic()
+        self._unanswered = False
         self._alarm: asyncio.TimerHandle | None = None
         self._socket, theirs = socket.socketpair()
         with theirs:
@@ -80,7 +81,7 @@ class EngineClient:
     async def run(self) -> None:
         """Delivers updates until the engine is gone, and then fails every open request."""
         while isinstance(step := await self._receive(), Step):
-            self.stats, self._heard = step.stats, time.monotonic()
+            self.stats, self._heard, self._unanswered = step.stats, time.monotonic(), False
             for update in step.updates:
                 if listener := self._listeners.get(update.id):
                     if update.end:
@@ -92,13 +93,14 @@ class EngineClient:
     def submit(self, request: Request, listener: Listener) -> int:
         """Returns the id that the request is given."""
         request = replace(request, id=next(self._ids))
-        if not self._listeners:
-            self._heard = time.monotonic()
+        self._ask(request)
         self._listeners[request.id] = listener
-        self._writer.write(frame(request))
-        if not self._alarm:
-            self._watch()
         return request.id
+
+    def prod(self) -> None:
+        """Makes an idle engine answer, so that one which has stalled is found out."""
+        if not self._awaited and not self.fault:
+            self._ask(Abort(next(self._ids)))
 
     def abort(self, request_id: int) -> None:
         if self._listeners.pop(request_id, None) and not self.fault:
@@ -116,12 +118,24 @@ class EngineClient:
         self._process.kill()
         self._process.wait()
 
+    @property
+    def _awaited(self) -> bool:
+        return self._unanswered or bool(self._listeners)
+
+    def _ask(self, message: Request | Abort) -> None:
+        if not self._awaited:
+            self._heard = time.monotonic()
+        self._unanswered = True
+        self._writer.write(frame(message))
+        if not self._alarm:
+            self._watch()
+
     def _watch(self) -> None:
-        """Keeps a timer only while requests are open, so that an idle server never wakes."""
+        """Keeps a timer only while an answer is due, so that an idle server never wakes."""
         self._alarm, left = None, self._heard + self._stall_seconds - time.monotonic()
-        if self._listeners and left > 0:
+        if self._awaited and left > 0:
             self._alarm = asyncio.get_running_loop().call_later(left, self._watch)
-        elif self._listeners:
+        elif self._awaited:
             self.fault = f"The engine has not answered for {self._stall_seconds:g} seconds."
             self._process.kill()
             self._writer.transport.abort()

@@ -20,7 +20,7 @@ import torch
 from logits.guide import Grammars, Guide
 from parsers.vocabulary import Vocabulary
 from runtime.batch import PAGE_SIZE
-from runtime.errors import LoadError
+from runtime.errors import LoadError, one_line
 from runtime.model import Model
 from scheduler.engine import Engine, failure
 from scheduler.messages import (
@@ -49,9 +49,10 @@ class EngineProcess:
         threading.Thread(target=self._receive, daemon=True).start()
         try:
             engine, grammars = self._load()
-        except (LoadError, MemoryError, torch.OutOfMemoryError) as error:
+        except Exception as error:
+            known = isinstance(error, LoadError)
             self._send(
-                Refusal(str(error).partition("\n")[0] or "Out of memory. Choose a smaller model.")
+                Refusal(str(error) if known else f"Cannot load the model: {one_line(error)}")
             )
             return
         gc.freeze()  # a full collection would otherwise walk all of torch and transformers

@@ -4,7 +4,8 @@ import secrets
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from parsers.grammar.reply import Demands, reply_grammar
+from parsers.grammar.frames import Demands
+from parsers.grammar.reply import reply_grammar
 from parsers.markers import MarkerTokens
 from parsers.schemas import SchemaError
 from scheduler.messages import Mode, Ready, Reins, Request, Sampling

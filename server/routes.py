@@ -160,6 +160,7 @@ async def model(name: str, http: Request) -> Json:
 
 @router.get("/health")
 async def health(http: Request) -> Json:
+    _service(http).engine.prod()
     if reason := _service(http).unavailable:
         raise ApiError(reason, status=503)
     return {"status": "ok"}

@@ -9,7 +9,8 @@ from llguidance import LLMatcher
 from logits.guide import LIMITS, Guide
 from parsers.events import fold
 from parsers.formats import FORMATS
-from parsers.grammar.reply import Demands, reply_grammar
+from parsers.grammar.frames import Demands
+from parsers.grammar.reply import reply_grammar
 from parsers.parser import Parser
 from parsers.transitions import Phase, starting_phase
 from parsers.vocabulary import Vocabulary

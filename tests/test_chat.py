@@ -307,7 +307,13 @@ def test_requests_as_clients_write_them_make_the_same_prompt(server):
     messy = [
         {"role": "developer", "content": [{"type": "text", "text": "S", "cache_control": {}}]},
         {"role": "user", "content": ["U"], "name": None},
-        {"role": "assistant", "content": None, "tool_calls": None, "audio": None, "parsed": 1},
+        {
+            "role": "assistant",
+            "content": [{"type": "thinking", "thinking": "T"}],
+            "tool_calls": None,
+            "audio": None,
+            "parsed": 1,
+        },
         user({"type": "text", "text": "V"}),
     ]
     assert (
@@ -355,6 +361,7 @@ STRICT = function("f", {"a": {"type": "array", "uniqueItems": True}}, strict=Tru
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "robot"}]}, "messages[0].role"),
         ({"messages": [user(5)]}, "messages[0].content"),
+        ({"messages": [{"role": "tool", "content": {"degrees": 4}}]}, "messages[0].content"),
         ({"temperature": -1}, "temperature"),
         ({"top_p": "high"}, "top_p"),
         ({"max_tokens": 0}, "max_tokens"),

@@ -9,7 +9,8 @@ from logits import choice
 from logits.guide import Grammars
 from parsers.events import fold
 from parsers.formats import FORMATS
-from parsers.grammar.reply import Demands, reply_grammar
+from parsers.grammar.frames import Demands
+from parsers.grammar.reply import reply_grammar
 from parsers.transitions import Phase
 from parsers.vocabulary import Vocabulary
 from runtime.model import Model

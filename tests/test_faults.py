@@ -5,6 +5,7 @@ import itertools
 import json
 import signal
 import socket
+import time
 
 import psutil
 import pytest
@@ -38,6 +39,15 @@ def test_a_lost_engine_fails_requests_and_health_and_the_server_exits(hermes_mod
         assert server.post(CHAT, messages=[user("Hi")]).status_code == 503
         assert server.process.wait(30) == 1
         assert is_gone(engine)
+
+
+def test_health_checks_find_an_engine_that_stalls_while_idle(hermes_model):
+    with Server(hermes_model, "--stall-timeout", "1") as server:
+        assert server.http.get("/health").status_code == 200
+        time.sleep(1.5)
+        server.engine.suspend()
+        assert server.http.get("/health").status_code == 200
+        wait_for(lambda: server.http.get("/health").status_code == 503)
 
 
 def test_a_killed_server_leaves_no_engine(hermes_model):

@@ -1,5 +1,6 @@
 import json
 import random
+from itertools import takewhile
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -132,6 +133,9 @@ PETS = [
     [
         ({"type": "string"}, ["", " a\n", "é😀\\\"'"], []),
         ({"type": "string", "minLength": 2, "maxLength": 3}, ["ab", "ééé"], ["a", "abcd"]),
+        ({"type": "string", "minLength": 1}, ["a"], [""]),
+        ({"anyOf": [{}, {"type": "null"}]}, ["word", None, [1]], []),
+        ({"allOf": [{"description": "d"}, {"type": "string"}]}, ["12"], []),
         ({"type": "string", "pattern": "^a|b$"}, ["ax", "xb"], ["xa"]),
         ({"type": "string", "format": "date"}, ["2027-01-31"], ["2027-13-01", "soon"]),
         ({"type": "number", "minimum": 0, "maximum": 5}, [0, 4.5, 1e-7], [-1, 5.5, 1e20]),
@@ -216,6 +220,15 @@ def test_whitespace_is_the_models_own_but_bounded():
         assert guided.accepts(f"<tool_call>{json.dumps(call, **options)}</tool_call>")
     assert not guided.accepts(f"<tool_call>{json.dumps(call, indent=100)}</tool_call>")
     assert not guided.accepts('<tool_call>{"name": "f", "arguments": {"b": 1, "b": 2}}</tool_call>')
+
+
+@pytest.mark.parametrize("name", NOTATIONS)
+def test_a_value_cannot_end_early_by_passing_its_closer_off_as_data(name):
+    guided = Guided(name, [Tool("f", obj(["v"], v={"type": "string", "minLength": 1}))], True)
+    text = guided.words.markers.seal(written(name, {"v": ""}))
+    taken = list(takewhile(guided.take, guided.words.encode(text)))
+    assert taken
+    assert not fold(guided.events).calls
 
 
 def test_python_may_have_trailing_commas():

@@ -248,6 +248,12 @@ def test_a_dirty_prompt_differs_from_a_clean_one_only_at_its_markers():
     assert guarded.encode(clean := "<s>a <b></s>  a", None) == tokenizer.encode(clean).ids
 
 
+def test_a_vocabulary_of_whole_words_decodes_as_its_own_decoder_does():
+    tokenizer = Tokenizer(models.WordLevel({"?": 0, "a": 1, "é": 2, "end": 3}, unk_token="?"))
+    decoder = Vocabulary(tokenizer.to_str(), 4, [3], FORMATS["hermes"]).decoder()
+    assert "".join(map(decoder.decode, [1, 2, 1])) == tokenizer.decode([1, 2, 1])
+
+
 def test_sentencepiece_output_decodes_as_its_own_decoder_does():
     tokenizer = sentencepiece()
     words = Vocabulary(

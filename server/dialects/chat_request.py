@@ -71,7 +71,7 @@ class ChatMessage(Wire):
         return Message(
             _ROLES.get(self.role) or self.role,  # type: ignore[arg-type]
             text_of(self.content, f"{field}.content") or self.refusal,
-            self.reasoning or self.reasoning_content,
+            self.reasoning or self.reasoning_content or "".join(p.thought for p in self.content),
             tuple(calls) if self.role == "assistant" else (),
             self.tool_call_id,
             self.name,

@@ -21,11 +21,10 @@ from server.prompt.call_ids import CallIds
 
 # Claude Code opens its system prompt with this. It differs each time, and is not for the model.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
-_NOT_TEXT = ("thinking", "redacted_thinking", "tool_use", "tool_result")
+_NOT_TEXT = ("tool_use", "tool_result")
 
 
 class ContentBlock(Part):
-    thinking: str = ""
     id: str = ""
     name: str = ""
     input: Any = {}
@@ -52,7 +51,7 @@ class Turn(Wire):
                 PastCall(b.id, b.name, as_json(b.input)) for b in blocks if b.type == "tool_use"
             )
             yield Message(
-                "assistant", text, "".join(block.thinking for block in blocks), tuple(calls)
+                "assistant", text, "".join(block.thought for block in blocks), tuple(calls)
             )
         elif text or not results:
             yield Message(self.role, text)

@@ -1,8 +1,8 @@
 """Pieces of requests that the dialects have in common."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from parsers.schemas import Tool
 from server.conversation import ANY_OBJECT, NO_PARAMETERS, Answer, as_json
@@ -10,6 +10,7 @@ from server.errors import ApiError, unsupported
 from server.options import Wire
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+THOUGHTS = ("thinking", "reasoning", "redacted_thinking")  # types of part
 CUSTOM_INPUT = "input"  # the one parameter of the function that stands for a custom tool
 
 
@@ -17,6 +18,22 @@ class Part(Wire):
     type: str = "text"
     text: str = ""
     refusal: str = ""
+    thinking: Any = ""
+
+    @model_validator(mode="after")
+    def _has_its_text(self) -> Self:
+        """Or a tool's result sent as an object would pass for an empty part."""
+        if not {"type", "text"} & self.model_fields_set:
+            raise ValueError(
+                'content must be a string, or parts like {"type": "text", "text": ...}'
+            )
+        return self
+
+    @property
+    def thought(self) -> str:
+        """Mistral's API nests parts in a thought."""
+        parts = (part for part in as_parts(self.thinking or self.text) if isinstance(part, dict))
+        return "".join(str(part.get("text", "")) for part in parts) if self.type in THOUGHTS else ""
 
 
 def as_parts(content: Any) -> Any:
@@ -33,9 +50,9 @@ Arguments = Annotated[
 
 def text_of(parts: list[Any], field: str) -> str:
     for index, part in enumerate(parts):
-        if part.type not in ("text", "input_text", "output_text", "refusal"):
+        if part.type not in ("text", "input_text", "output_text", "refusal", *THOUGHTS):
             raise unsupported(f"{field}[{index}]", f"content of type {part.type!r:.50}")
-    return "\n".join(part.text or part.refusal for part in parts)
+    return "\n".join(part.text or part.refusal for part in parts if part.type not in THOUGHTS)
 
 
 class Function(Wire):
