@@ -99,9 +99,9 @@ def ask(args, question, answer):
         prompt = post(args.url, "/tokenize", **request)["tokens"]
         text = post(args.url, "/v1/completions", prompt=prompt, **OPTIONS)["choices"][0]["text"]
         parser = Parser(FORMATS[args.format])
-        made["free"] = [
-            (c.name, c.arguments) for c in fold(parser.feed(text) + parser.finish()).calls
-        ]
+        turn = fold(parser.feed(text) + parser.finish())
+        malformed = [("", "{}")] * len(turn.rejected)  # each counts as a call to no tool
+        made["free"] = [(call.name, call.arguments) for call in turn.calls] + malformed
     grades = {
         way: grade([(n, json.loads(a)) for n, a in calls], schemas, answer["ground_truth"])
         for way, calls in made.items()

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
 from logits.sampler import sample
 from logits.settings import Sampling
@@ -79,9 +79,10 @@ def theirs(config, device, crowd):
     settings = GenerationConfig(
         max_new_tokens=REPLY, do_sample=False, eos_token_id=-1, pad_token_id=0
     )
+    batching = ContinuousBatchingConfig(max_memory_percent=0.2)  # or it takes all that there is
     for prompts in ([prompt[::-1] for prompt in crowd], crowd):  # the first run warms it up
         started = time.perf_counter()
-        results = model.generate_batch(prompts, generation_config=settings, progress_bar=False)
+        results = model.generate_batch(prompts, generation_config=settings, continuous_batching_config=batching, progress_bar=False)
     return sum(len(result.generated_tokens) for result in results.values()) / (
         time.perf_counter() - started
     )
