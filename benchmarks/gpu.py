@@ -14,7 +14,12 @@ import time
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    ContinuousBatchingConfig,
+    GenerationConfig,
+)
 
 from logits.sampler import sample
 from logits.settings import Sampling
@@ -82,7 +87,12 @@ def theirs(config, device, crowd):
     batching = ContinuousBatchingConfig(max_memory_percent=0.2)  # or it takes all that there is
     for prompts in ([prompt[::-1] for prompt in crowd], crowd):  # the first run warms it up
         started = time.perf_counter()
-        results = model.generate_batch(prompts, generation_config=settings, continuous_batching_config=batching, progress_bar=False)
+        results = model.generate_batch(
+            prompts,
+            generation_config=settings,
+            continuous_batching_config=batching,
+            progress_bar=False,
+        )
     return sum(len(result.generated_tokens) for result in results.values()) / (
         time.perf_counter() - started
     )

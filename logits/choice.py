@@ -37,16 +37,18 @@ def choose(raw: Tensor, rows: Sequence[int], generations: Sequence[Generation]) 
             continue
         with isolated(generation):
             tokens[row] = _steer(generation, tokens[row])
-            if not _accept(generation, tokens[row]):
+            if _accept(generation, tokens[row]):
+                continue
+            if generation.guide and (forced := generation.guide.forced()):
+                tokens[row] = _insist(generation, forced[0])
+            else:
                 refused.append(row)
     if refused:
         grammar_mask(logits, generations, refused)
         again = _sample(take(logits, refused), [generations[row] for row in refused], attempt=1)
         for row, token in zip(refused, again, strict=True):
             with isolated(generation := generations[row]):
-                tokens[row] = token
-                if not generation.error and not _accept(generation, token):
-                    raise RuntimeError("the grammar refused a token that its mask allowed")
+                tokens[row] = NO_TOKEN if generation.error else _insist(generation, token)
     return tokens
 
 
@@ -73,6 +75,12 @@ def _accept(generation: Generation, token: int) -> bool:
         raise FloatingPointError("the model's logits hold NaN, or leave no token to choose")
     guide = generation.guide
     return guide is None or guide.accept(token, generation.phase is Phase.CALL)
+
+
+def _insist(generation: Generation, token: int) -> int:
+    if not _accept(generation, token):
+        raise RuntimeError("the grammar refused a token that it had offered")
+    return token
 
 
 def score(logits: Tensor, tokens: Sequence[int], best: int) -> list[Scores]:

@@ -4,7 +4,6 @@ import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 
-import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 
 from parsers.vocabulary import Vocabulary
@@ -79,15 +78,15 @@ class Guide:
         if given:
             self._matcher.rollback(given)
 
-    def allowed(self, in_call: bool) -> np.ndarray:
-        """A flag for each token."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        _checked(self._matcher)
-        allowed = np.unpackbits(bits, count=self._vocabulary.size, bitorder="little").view(bool)
+    def allowed(self, in_call: bool) -> bytearray:
+        """A bit for each token, lowest first."""
+        bits = bytearray(self._matcher.compute_bitmask())
+        accepting = _checked(self._matcher).is_accepting()
         for token in self._vocabulary.spellings if in_call else ():
-            allowed[token] |= bool(self._as_data(token))
-        allowed[list(self._vocabulary.ends)] = self._matcher.is_accepting()
-        return allowed
+            bits[token // 8] |= bool(self._as_data(token)) << token % 8
+        for token in self._vocabulary.ends:
+            bits[token // 8] = bits[token // 8] & ~(1 << token % 8) | accepting << token % 8
+        return bits
 
     def forced(self) -> list[int]:
         """The tokens that must come next, if there is no choice."""

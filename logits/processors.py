@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from logits.device import take, upload
+from logits.device import upload
 from logits.generation import Generation
 from parsers.transitions import Phase
 
@@ -87,15 +88,21 @@ def guard_markers(logits: Tensor, generations: Sequence[Generation]) -> None:
     add_to(logits, changes)
 
 
+@cache
+def _biases_by_byte(device: torch.device) -> Tensor:
+    """For each byte of a mask, what to add to its eight logits."""
+    bits = torch.arange(256)[:, None] >> torch.arange(8) & 1
+    return bits.float().log().to(device)
+
+
 def grammar_mask(logits: Tensor, generations: Sequence[Generation], rows: Sequence[int]) -> None:
-    allowed = np.ones((len(rows), logits.shape[1]), bool)
-    for flags, row in zip(allowed, rows, strict=True):
-        generation = generations[row]
-        with isolated(generation):
+    table = _biases_by_byte(logits.device)
+    for row in rows:
+        with isolated(generation := generations[row]):
             assert generation.guide
-            flags[:] = generation.guide.allowed(generation.phase is Phase.CALL)
-    masked = take(logits, rows).where(upload(allowed, logits, torch.bool), -math.inf)
-    logits.index_copy_(0, upload(rows, logits), masked)
+            bits = np.frombuffer(generation.guide.allowed(generation.phase is Phase.CALL), np.uint8)
+            biases = table.index_select(0, upload(bits, logits, torch.int32))
+            logits[row].add_(biases.view(-1)[: logits.shape[1]])
 
 
 def mask_structure(logits: Tensor, generations: Sequence[Generation]) -> None:

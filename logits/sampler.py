@@ -5,6 +5,7 @@ Filters apply in transformers' order: temperature, top_k, top_p, min_p.
 """
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -48,7 +49,8 @@ def _draw(logits: Tensor, rows: list[tuple[Sampling, float]]) -> Tensor:
     columns = [(own.temperature, own.top_p, own.min_p, draw) for own, draw in rows]
     table = upload(columns, logits, torch.float64)
     temperature, top_p, floor, draw = table.split(1, dim=1)
-    weights = logits.div_(temperature.float()).exp_()
+    # On CPU, exp is up to twenty times slower than exp2 where its result underflows.
+    weights = logits.div_((temperature * math.log(2)).float()).exp2_()
     if any(own.top_p < 1 for own, _ in rows):
         floor = floor.maximum(_nucleus_floor(weights, top_p))
     if any(own.top_p < 1 or own.min_p > 0 for own, _ in rows):

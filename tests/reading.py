@@ -101,7 +101,8 @@ class Guided:
                 format = self.words.format
                 closer = format.messages.between if format.messages else format.thinking.closer
                 assert all(map(self.take, self.words.encode(closer)))
-            allowed = self.guide.allowed(self.parser.phase is Phase.CALL).nonzero()[0].tolist()
+            bits = int.from_bytes(self.guide.allowed(self.parser.phase is Phase.CALL), "little")
+            allowed = [token for token in range(self.words.size) if bits >> token & 1]
             token = rng.choices(allowed, [25 if token in closing else 1 for token in allowed])[0]
             assert self.take(token)
             if token == END_TOKEN:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from parsers.frames import EXTRA_KEYS
@@ -50,6 +50,12 @@ def _closed(plain: Plain) -> Plain:
     return plain | {"properties": plain["properties"] | named, "additionalProperties": False}
 
 
+@lru_cache(maxsize=64)
+def _envelope_key(notation: Literals, *keys: str) -> Text:
+    spelled = either(scalars.quoted(key, notation) for key in keys)
+    return Text(f'{BLANK} {spelled} {BLANK} ":" {BLANK}')
+
+
 class CallGrammar:
     def __init__(self, lark: Lark, tool: Tool) -> None:
         self._lark = lark
@@ -77,10 +83,7 @@ class CallGrammar:
         arguments = self._notated(notation)
         comma, close = lark.lexeme(BLANK, '","'), lark.lexeme(BLANK, '"}"')
 
-        def key(*keys: str) -> Text:
-            spelled = either(scalars.quoted(key, notation) for key in keys)
-            return Text(f'{BLANK} {spelled} {BLANK} ":" {BLANK}')
-
+        key = partial(_envelope_key, notation)
         if not body.name_keys:
             return CallRules(
                 f'"{{" {lark.lexeme(key(self._tool.name))} {arguments} {close}', [], ""

@@ -4,9 +4,9 @@ llguidance's lexer is greedy and never backs up: once one lexeme has read past t
 the shorter is lost. So text that can only come together is joined into one lexeme.
 """
 
-import json
 from collections.abc import Iterable, Mapping
 from itertools import groupby
+from json.encoder import encode_basestring
 
 from parsers.markers import SEAL
 from parsers.schemas import SchemaError
@@ -31,7 +31,7 @@ _SLOTS = {
 
 
 def quote(text: str) -> Text:
-    return Text(json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f"))
+    return Text(encode_basestring(text).replace("\x7f", "\\u007f"))
 
 
 def either(options: Iterable[str]) -> Text:
@@ -48,6 +48,7 @@ class Lark:
         self.token_ids = token_ids  # by seal
         self._lines = [r"BLANK: /[ \t\r\n]{0,40}/"]
         self._names: dict[str, str] = {}
+        self.values: dict[object, str | None] = {}  # rules for schemas, shared by all tools
         self._work = 0
 
     def spend(self, work: int = 1) -> None:
@@ -69,7 +70,8 @@ class Lark:
         return name
 
     def rule(self, *alternatives: str) -> str:
-        return self._named("r{}", " | ".join(dict.fromkeys(alternatives)))
+        body = " | ".join(dict.fromkeys(alternatives))
+        return body if body.isalnum() else self._named("r{}", body)  # a name needs no second name
 
     def lexeme(self, *texts: str) -> str:
         return self._named("T{}", " ".join(texts))

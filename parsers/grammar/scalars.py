@@ -4,6 +4,7 @@ import json
 import math
 import re
 from functools import lru_cache
+from json.encoder import encode_basestring, encode_basestring_ascii
 
 from llguidance import LLMatcher, regex_to_lark
 
@@ -110,8 +111,8 @@ def quoted_string(notation: Literals, length: str = "*") -> Text:
 
 def quoted(text: str, notation: Literals) -> Text:
     """The usual ways to write one string."""
-    forms = [json.dumps(text, ensure_ascii=False), json.dumps(text)]
-    return either(map(quote, forms + [repr(text)] * notation.python))
+    forms = [encode_basestring(text), encode_basestring_ascii(text)]
+    return either(map(quote, dict.fromkeys(forms + [repr(text)] * notation.python)))
 
 
 def raw_string(lark: Lark, plain: Plain, closer: str, relax: Relax, padding: str = "") -> str:

@@ -50,10 +50,19 @@ class ValueGrammar:
         return [plain for plain in checked if plain is not None]
 
     def value(self, schema: Schema) -> str | None:
-        if schema is not True and schema and not {"$ref", "allOf"} & schema.keys():
-            return self.one_of(self.alternatives(schema))
-        key = json.dumps(schema)
+        if isinstance(schema, dict):
+            schema = {k: v for k, v in schema.items() if k not in ("description", "title")}
+        key = repr(schema)
         self._lark.spend(len(key) // 200)
+        if schema in (True, {}) or "$ref" in key:
+            return self._recursive_value(key, schema)
+        # Without references a schema means the same in every tool, and most are much alike.
+        shared, known = (key, self._notation, self._order), self._lark.values
+        if shared not in known:
+            known[shared] = self.one_of(self.alternatives(schema))
+        return known[shared]
+
+    def _recursive_value(self, key: str, schema: Schema) -> str | None:
         if key not in self._recursive:
             name = self._recursive[key] = self._lark.reserve()
             if rule := self.one_of(self.alternatives(schema)):
