@@ -117,8 +117,8 @@ async def tokenize(body: Tokenizable, http: Request) -> Response:
         tokens = await _prompt(service, body.conversation(), body)
     else:
         encode = service.preparer.renderer.tokenizer.encode
-        tokens = await asyncio.to_thread(
-            encode, body.prompt, None, add_special_tokens=body.add_special_tokens
+        tokens = await service.tokenize(
+            partial(encode, body.prompt, None, add_special_tokens=body.add_special_tokens)
         )
     return JsonResponse(
         {"tokens": tokens, "count": len(tokens), "max_model_len": service.model.max_length}
@@ -139,7 +139,7 @@ async def _prompt(service: Service, conversation: Conversation, options: Options
             conversation, options.chat_template_kwargs, None
         ).tokens
 
-    return await asyncio.to_thread(render)
+    return await service.tokenize(render)
 
 
 @router.get("/v1/models")

@@ -45,6 +45,7 @@ class Service:
         self.metrics = Metrics(model, lambda: engine.stats)
         self.responses = ResponseStore(limits.STORED_RESPONSE_BYTES)
         self.draining = False
+        self._tokenizing = asyncio.Lock()
 
     @property
     def unavailable(self) -> str | None:
@@ -57,6 +58,11 @@ class Service:
         requests = await asyncio.to_thread(self.preparer.chat, conversation, asked)
         past = (call.id for message in conversation.messages for call in message.calls)
         return requests, CallIds(self.preparer.renderer.format, past)
+
+    async def tokenize(self, job: Callable[[], list[int]]) -> list[int]:
+        """One at a time, since a text that need not fit the context can take much memory."""
+        async with self._tokenizing:
+            return await asyncio.to_thread(job)
 
     async def reply(self, http: HttpRequest, writer: Writer, stream: bool) -> Response:
         requests = [choice.request for choice in writer.choices]
