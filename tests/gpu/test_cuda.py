@@ -7,26 +7,24 @@ import sys
 import pytest
 import torch
 
-GPU = torch.cuda.is_available()
-if not GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
 pytest.importorskip("triton")
 
-from logits.sampler import sample  # noqa: E402
-from logits.settings import Sampling  # noqa: E402
-from runtime.architecture import Architecture, read_architecture  # noqa: E402
-from runtime.batch import Span, flatten  # noqa: E402
-from runtime.checkpoint import RandomWeights, StoredWeights  # noqa: E402
-from runtime.cuda import graphs, operations  # noqa: E402
-from runtime.cuda.operations import CudaOperations  # noqa: E402
-from runtime.decoder import FusedNetwork  # noqa: E402
-from runtime.model import Model  # noqa: E402
-from runtime.operations import Geometry, Heads, Precision  # noqa: E402
-from runtime.options import ModelOptions  # noqa: E402
-from runtime.reference import TorchOperations  # noqa: E402
-from runtime.selfcheck import disagreement  # noqa: E402
-from tests import families  # noqa: E402
+from logits.sampler import sample
+from logits.settings import Sampling
+from runtime.architecture import Architecture, read_architecture
+from runtime.batch import Span, flatten
+from runtime.checkpoint import RandomWeights, StoredWeights
+from runtime.cuda import graphs, operations
+from runtime.cuda.operations import CudaOperations
+from runtime.decoder import FusedNetwork
+from runtime.model import Model
+from runtime.operations import Geometry, Heads, Precision
+from runtime.options import ModelOptions
+from runtime.reference import TorchOperations
+from runtime.selfcheck import disagreement
+from tests import families
 
+GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
 FLOAT32 = Precision(torch.float32)
 needs_gpu = pytest.mark.skipif(not GPU, reason="there is no GPU")
@@ -137,7 +135,7 @@ def test_static_buffers_keep_their_addresses_and_forget_the_last_batch():
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
     command = [sys.executable, "-m", "tests.gpu.compile_for", str(capability)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
