@@ -46,7 +46,8 @@ class EngineProcess:
         self._compiling: set[int] = set()
 
     def run(self) -> None:
-        threading.Thread(target=self._receive, daemon=True).start()
+        receiver = threading.Thread(target=self._receive, daemon=True)
+        receiver.start()
         try:
             engine, grammars = self._load()
         except Exception as error:
@@ -54,6 +55,7 @@ class EngineProcess:
             self._send(
                 Refusal(str(error) if known else f"Cannot load the model: {one_line(error)}")
             )
+            receiver.join()  # leaving now would reset the socket, and the reason with it
             return
         gc.freeze()  # a full collection would otherwise walk all of torch and transformers
         while True:
