@@ -231,6 +231,6 @@ def test_pickled_weights_are_never_loaded(name, tmp_path):
 def test_the_runtime_and_the_docs_list_the_families_that_are_tested():
     assert set(TESTED) == set(STOCK | RECURRENT)
     page = (Path(__file__).parents[1] / "docs/models.md").read_text()
-    rows = [line for line in page.splitlines() if line.startswith("| ")]
+    rows = [line for line in page.splitlines() if line.startswith(("| Fused", "| Stock"))]
     listed = {word for row in rows for word in row.split("|")[2].split("`")[1::2]}
     assert listed == {name.partition("/")[0] for name in FAMILIES}
