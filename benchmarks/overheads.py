@@ -91,7 +91,7 @@ def step_times(model, words, variants, streams, tokens=40):
                 )
             )
         while len(engine.jobs) == streams:
-            seconds = timed(engine.step)[0]
+            seconds = timed(lambda: list(engine.step()))[0]
             times[name].append((seconds, seconds - inside[-1]))
         for number in range(streams):
             engine.abort(number)

@@ -1,17 +1,20 @@
 """Chooses the next token of each reply in a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from logits.device import take, upload
 from logits.generation import Generation
-from logits.processors import CHAIN, grammar_mask, isolated
-from logits.sampler import NO_TOKEN, sample, uniform
+from logits.processors import CHAIN, Selective, grammar_mask, isolated
+from logits.sampler import sample, uniform
+from logits.settings import NO_TOKEN
 from parsers.transitions import Phase
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+Place = tuple[Generation, int]  # a reply, and how far past its next token a row is
 
 
 class Scores(NamedTuple):
@@ -19,47 +22,89 @@ class Scores(NamedTuple):
     best: list[tuple[int, float]]
 
 
-def choose(raw: Tensor, rows: Sequence[int], generations: Sequence[Generation]) -> list[int]:
-    """Each token has been given to its reply's grammar. A failure is in the reply's `error`."""
-    try:
-        logits = take(raw, rows)
-        for processor in CHAIN:
-            processor(logits, generations)
-    except Exception as error:  # a processor takes the whole batch, so find whose row it failed on
-        if len(rows) > 1:
-            return [choose(raw, [r], [g])[0] for r, g in zip(rows, generations, strict=True)]
-        generations[0].error = error
-        return [NO_TOKEN]
-    tokens = _sample(logits, generations, attempt=0)
-    refused = []
-    for row, generation in enumerate(generations):
-        if generation.error:
-            continue
-        with isolated(generation):
-            tokens[row] = _steer(generation, tokens[row])
-            if _accept(generation, tokens[row]):
+class Chooser:
+    """Chooses from one pass's logits in rounds: a token for each reply whose draft has held.
+
+    Each round on a GPU would wait for a transfer. So there a draft's rows are all sampled with the
+    first, as they are, and each result is used if no processor wants that row when its turn comes.
+    """
+
+    def __init__(self, raw: Tensor, look_ahead: bool) -> None:
+        self._raw = raw
+        self._look_ahead = look_ahead
+        self._ahead: dict[int, int] = {}  # row: token
+
+    def choose(self, rows: Sequence[range], generations: Sequence[Generation]) -> list[int]:
+        """`rows` has each reply's next row, and those of its draft. Each token has been given to
+        its reply's grammar. A failure is in the reply's `error`.
+        """
+        try:
+            tokens = self._propose(rows, generations)
+        except Exception as error:  # a processor takes the whole batch, so find whose row it was
+            if len(rows) > 1:
+                return [self.choose([r], [g])[0] for r, g in zip(rows, generations, strict=True)]
+            generations[0].error = error
+            return [NO_TOKEN]
+        refused: dict[int, Generation] = {}
+        for index, generation in enumerate(generations):
+            if generation.error:
                 continue
-            if generation.guide and (forced := generation.guide.forced()):
-                tokens[row] = _insist(generation, forced[0])
-            else:
-                refused.append(row)
-    if refused:
-        grammar_mask(logits, generations, refused)
-        again = _sample(take(logits, refused), [generations[row] for row in refused], attempt=1)
-        for row, token in zip(refused, again, strict=True):
-            with isolated(generation := generations[row]):
-                tokens[row] = NO_TOKEN if generation.error else _insist(generation, token)
-    return tokens
+            with isolated(generation):
+                tokens[index] = _steer(generation, tokens[index])
+                if _accept(generation, tokens[index]):
+                    continue
+                if generation.guide and (forced := generation.guide.forced()):
+                    tokens[index] = _insist(generation, forced[0])
+                else:
+                    refused[index] = generation
+        if refused:
+            again = self._masked([rows[index].start for index in refused], list(refused.values()))
+            for (index, generation), token in zip(refused.items(), again, strict=True):
+                with isolated(generation):
+                    tokens[index] = NO_TOKEN if generation.error else _insist(generation, token)
+        return tokens
+
+    def _propose(self, rows: Sequence[range], generations: Sequence[Generation]) -> list[int]:
+        due: dict[int, Place] = {}
+        later: dict[int, Place] = {}
+        for own, generation in zip(rows, generations, strict=True):
+            if own.start not in self._ahead or _is_processed(generation):
+                due[own.start] = generation, 0
+            if self._look_ahead and own.start not in self._ahead:
+                later |= {row: (generation, row - own.start) for row in own[1:]}
+        chosen: dict[int, int] = {}
+        if wanted := due | later:
+            logits = self._processed(list(wanted), [generation for generation, _ in due.values()])
+            chosen = dict(zip(wanted, _sample(logits, wanted.values(), attempt=0), strict=True))
+            self._ahead |= {row: chosen[row] for row in later}
+        return [(chosen if own.start in due else self._ahead)[own.start] for own in rows]
+
+    def _masked(self, rows: list[int], generations: list[Generation]) -> list[int]:
+        logits = self._processed(rows, generations)
+        grammar_mask(logits, dict(enumerate(generations)))
+        return _sample(logits, [(generation, 0) for generation in generations], attempt=1)
+
+    def _processed(self, rows: list[int], generations: list[Generation]) -> Tensor:
+        """A copy of the rows. The first belong to `generations`, and go through the processors."""
+        logits = take(self._raw, rows)
+        own = logits[: len(generations)]
+        for processor in CHAIN:
+            processor(own, generations)
+        return logits
 
 
-def _sample(logits: Tensor, generations: Sequence[Generation], attempt: int) -> list[int]:
-    draws = [0.0 if g.sampling.greedy else _draw(g, attempt) for g in generations]
-    return sample(logits, [generation.sampling for generation in generations], draws)
+def _is_processed(generation: Generation) -> bool:
+    return any(not isinstance(p, Selective) or p.concerns(generation) for p in CHAIN)
 
 
-def _draw(generation: Generation, attempt: int) -> float:
-    position = len(generation.tokens)
-    retries = (token for token, _ in generation.steering.guards.retried(position))
+def _sample(logits: Tensor, places: Collection[Place], attempt: int) -> list[int]:
+    draws = [0.0 if g.sampling.greedy else _draw(g, ahead, attempt) for g, ahead in places]
+    return sample(logits, [generation.sampling for generation, _ in places], draws)
+
+
+def _draw(generation: Generation, ahead: int, attempt: int) -> float:
+    position = len(generation.tokens) + ahead
+    retries = generation.steering.guards.retried(position)
     return uniform(generation.sampling.seed, position, attempt, *retries)
 
 

@@ -7,7 +7,7 @@ bias on the token that was chosen there.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from parsers.scanner import markers
@@ -57,8 +57,8 @@ class Guards:
     def single(self, phase: Phase) -> list[tuple[int, Guard]]:
         return self._single[phase]
 
-    def retried(self, position: int) -> Iterator[tuple[int, float]]:
-        return iter(self._retried.get(position, {}).items())
+    def retried(self, position: int) -> dict[int, float]:
+        return self._retried.get(position, {})
 
     def review(self, phase: Phase, tokens: Sequence[int], first: int) -> tuple[int, Guard | None]:
         """Looks at tokens[first:], which nobody has seen yet. Returns the position up to which

@@ -3,17 +3,36 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from logits.device import upload
 from logits.generation import Generation
 from parsers.transitions import Phase
 
 Processor = Callable[[Tensor, Sequence[Generation]], None]
+Rows = dict[int, Generation]
+
+
+@dataclass(frozen=True)
+class Selective:
+    """A processor that says which replies it changes, so that the others can be sampled ahead."""
+
+    concerns: Callable[[Generation], object]
+    change: Callable[[Tensor, Rows], None]
+
+    def __call__(self, logits: Tensor, generations: Sequence[Generation]) -> None:
+        if rows := {row: g for row, g in enumerate(generations) if self.concerns(g)}:
+            self.change(logits, rows)
+
+
+def only_for(concerns: Callable[[Generation], object]) -> partial[Selective]:
+    return partial(Selective, concerns)
 
 
 @contextmanager
@@ -32,59 +51,57 @@ def add_to(logits: Tensor, changes: Iterable[tuple[int, int, float]]) -> None:
         logits.index_put_((rows, tokens), upload(columns[2], logits, logits.dtype), accumulate=True)
 
 
-def repetition_penalty(logits: Tensor, generations: Sequence[Generation]) -> None:
-    for row, generation in enumerate(generations):
-        if (penalty := generation.sampling.repetition_penalty) != 1:
-            written = np.fromiter(generation.counts, np.int64)
-            seen = upload(np.concatenate([generation.prompt_vocabulary, written]), logits)
-            values = logits[row, seen]
-            logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
+@only_for(lambda g: g.sampling.repetition_penalty != 1)
+def repetition_penalty(logits: Tensor, rows: Rows) -> None:
+    for row, generation in rows.items():
+        written = np.fromiter(generation.counts, np.int64)
+        seen = upload(np.concatenate([generation.prompt_vocabulary, written]), logits)
+        values, penalty = logits[row, seen], generation.sampling.repetition_penalty
+        logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
 
 
-def count_penalties(logits: Tensor, generations: Sequence[Generation]) -> None:
+@only_for(lambda g: g.sampling.presence_penalty or g.sampling.frequency_penalty)
+def count_penalties(logits: Tensor, rows: Rows) -> None:
     changes = (
-        (row, token, -sampling.presence_penalty - sampling.frequency_penalty * count)
-        for row, generation in enumerate(generations)
-        if (sampling := generation.sampling).presence_penalty or sampling.frequency_penalty
-        for token, count in generation.counts.items()
+        (row, token, -g.sampling.presence_penalty - g.sampling.frequency_penalty * count)
+        for row, g in rows.items()
+        for token, count in g.counts.items()
     )
     add_to(logits, changes)
 
 
-def logit_bias(logits: Tensor, generations: Sequence[Generation]) -> None:
-    biases = (generation.sampling.logit_bias for generation in generations)
-    add_to(logits, ((row, *item) for row, bias in enumerate(biases) for item in bias.items()))
-
-
-def no_early_end(logits: Tensor, generations: Sequence[Generation]) -> None:
-    changes = (
-        (row, token, -math.inf)
-        for row, generation in enumerate(generations)
-        if len(generation.tokens) < generation.sampling.min_tokens
-        or generation.steering.owes_answer
-        for token in generation.vocabulary.ends
-    )
+@only_for(lambda g: g.sampling.logit_bias)
+def logit_bias(logits: Tensor, rows: Rows) -> None:
+    changes = ((row, *item) for row, g in rows.items() for item in g.sampling.logit_bias.items())
     add_to(logits, changes)
 
 
-def guard_markers(logits: Tensor, generations: Sequence[Generation]) -> None:
+@only_for(lambda g: len(g.tokens) < g.sampling.min_tokens or g.steering.owes_answer)
+def no_early_end(logits: Tensor, rows: Rows) -> None:
+    add_to(logits, ((row, end, -math.inf) for row, g in rows.items() for end in g.vocabulary.ends))
+
+
+@only_for(lambda g: g.steering.guards.single(g.phase) or g.steering.guards.retried(len(g.tokens)))
+def guard_markers(logits: Tensor, rows: Rows) -> None:
     """The thinking mask and the bias against tool loops."""
     changes: list[tuple[int, int, float]] = []
     watched = []
-    for row, generation in enumerate(generations):
+    for row, generation in rows.items():
         steering = generation.steering
-        changes += ((row, *item) for item in steering.guards.retried(len(generation.tokens)))
+        changes += (
+            (row, *item) for item in steering.guards.retried(len(generation.tokens)).items()
+        )
         for token, guard in steering.guards.single(generation.phase):
             if guard.enforced:
                 changes.append((row, token, guard.bias))
             if guard.report and guard.report[0] not in steering.interventions:
                 watched.append((row, token, guard.report))
     if watched:  # a mask is worth reporting only where the model wanted the token
-        rows, tokens, reports = zip(*watched, strict=True)
-        wanted = logits[rows, tokens] >= logits.amax(dim=-1)[list(rows)]
-        for row, report, is_wanted in zip(rows, reports, wanted.tolist(), strict=True):
+        at, tokens = upload(list(zip(*watched, strict=True))[:2], logits)
+        wanted = logits[at, tokens] >= logits.amax(dim=-1)[at]
+        for (row, _, report), is_wanted in zip(watched, wanted.tolist(), strict=True):
             if is_wanted:
-                generations[row].steering.report(*report)
+                rows[row].steering.report(*report)
     add_to(logits, changes)
 
 
@@ -95,30 +112,27 @@ def _biases_by_byte(device: torch.device) -> Tensor:
     return bits.float().log().to(device)
 
 
-def grammar_mask(logits: Tensor, generations: Sequence[Generation], rows: Sequence[int]) -> None:
-    table = _biases_by_byte(logits.device)
-    for row in rows:
-        with isolated(generation := generations[row]):
+def grammar_mask(logits: Tensor, rows: Rows) -> None:
+    size = logits.shape[1]
+    masks = np.full((len(rows), -(-size // 8)), 255, np.uint8)
+    for mask, generation in zip(masks, rows.values(), strict=True):
+        with isolated(generation):
             assert generation.guide
-            bits = np.frombuffer(generation.guide.allowed(generation.phase is Phase.CALL), np.uint8)
-            biases = table.index_select(0, upload(bits, logits, torch.int32))
-            logits[row].add_(biases.view(-1)[: logits.shape[1]])
+            bits = generation.guide.allowed(generation.phase is Phase.CALL)
+            mask[:] = np.frombuffer(bits, np.uint8, len(mask))
+    biases = embedding(upload(masks, logits, torch.uint8).int(), _biases_by_byte(logits.device))
+    logits.index_add_(0, upload(list(rows), logits), biases.flatten(1)[:, :size])
 
 
-def mask_structure(logits: Tensor, generations: Sequence[Generation]) -> None:
+def _needs_mask(generation: Generation) -> bool:
     """top_k and top_p must see only what the grammar allows. Other rows are checked afterwards
-    (see `choose`): free text; a greedy row, unless a GPU's pass hides the mask's cost; and forced
-    text, where a mask would allow only one way to cut it into tokens.
+    (see `Chooser`): free text; a greedy row; and forced text, where a mask would allow only one way
+    to cut it into tokens.
     """
-    rows = [
-        row
-        for row, g in enumerate(generations)
-        if g.guide and not (g.sampling.greedy and logits.is_cpu)
-        if g.phase is Phase.CALL or (g.phase is not Phase.THINKING and not g.free_text)
-        if not g.guide.forced()
-    ]
-    if rows:
-        grammar_mask(logits, generations, rows)
+    if not generation.guide or generation.sampling.greedy or generation.phase is Phase.THINKING:
+        return False
+    structured = generation.phase is Phase.CALL or not generation.free_text
+    return structured and not generation.guide.forced()
 
 
 CHAIN: tuple[Processor, ...] = (
@@ -126,6 +140,6 @@ CHAIN: tuple[Processor, ...] = (
     count_penalties,
     logit_bias,
     no_early_end,
-    mask_structure,
+    Selective(_needs_mask, grammar_mask),
     guard_markers,  # last, because it may wait for the device
 )

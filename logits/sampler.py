@@ -5,18 +5,23 @@ Filters apply in transformers' order: temperature, top_k, top_p, min_p.
 """
 
 import hashlib
+import logging
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from logits.device import take, upload
-from logits.settings import Sampling
+from logits.settings import NO_TOKEN, Sampling
 
-NO_TOKEN = -1  # for a row that holds NaN, or nothing finite
+log = logging.getLogger("reins")
+
 FIRST_NUCLEUS = 64
+
+Sampler = Callable[[Tensor, Sequence[Sampling], Sequence[float]], list[int]]
 
 
 def uniform(*key: int) -> float:
@@ -26,6 +31,29 @@ def uniform(*key: int) -> float:
 
 def sample(logits: Tensor, settings: Sequence[Sampling], draws: Sequence[float]) -> list[int]:
     """`logits` is [rows, vocabulary]; `draws` holds a number in [0, 1) for each row."""
+    return _sampler(logits.device, logits.shape[1])(logits, settings, draws)
+
+
+@cache
+def _sampler(device: torch.device, size: int) -> Sampler:
+    """On a GPU it is the kernel, if that passes a check there."""
+    if device.type != "cuda":
+        return _sample
+    settings = [Sampling(1, 0), Sampling(1, top_p=1e-9), Sampling(1, top_k=9, min_p=1.0)]
+    logits = torch.stack([torch.randperm(size, device=device) / size for _ in settings])
+    try:
+        from logits import kernel
+
+        if kernel.sample(logits, settings, [0.5] * 3) == logits.argmax(dim=1).tolist():
+            return kernel.sample
+        fault = "it chose a wrong token"
+    except Exception as error:  # such as Triton finding no C compiler
+        fault = type(error).__name__
+    log.warning("The sampling kernel is not used (%s). Plain PyTorch is, and is slower.", fault)
+    return _sample
+
+
+def _sample(logits: Tensor, settings: Sequence[Sampling], draws: Sequence[float]) -> list[int]:
     groups = defaultdict(list)
     for row, own in enumerate(settings):
         groups[1 if own.greedy else own.top_k].append(row)
@@ -63,9 +91,8 @@ def _draw(logits: Tensor, rows: list[tuple[Sampling, float]]) -> Tensor:
 def _nucleus_floor(weights: Tensor, top_p: Tensor) -> Tensor:
     """The smallest weight in each row's nucleus. Sorts only as much of a row as that needs."""
     wanted = (top_p * weights.sum(dim=-1, keepdim=True, dtype=torch.float64)).where(top_p < 1, 0)
-    # The CPU selects much faster than it sorts. On a GPU, asking whether to go on costs more.
     size = weights.shape[1]
-    count = min(FIRST_NUCLEUS, size) if weights.is_cpu else size
+    count = min(FIRST_NUCLEUS, size)
     while True:
         top = weights.topk(count).values
         inside = (top.cumsum(dim=-1, dtype=torch.float64) < wanted).sum(dim=-1, keepdim=True)

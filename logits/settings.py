@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+NO_TOKEN = -1  # what is sampled from a row that holds NaN, or nothing finite
+
 
 @dataclass(frozen=True)
 class Sampling:

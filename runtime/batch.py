@@ -9,12 +9,23 @@ import numpy as np
 PAGE_SIZE = 32
 
 
+class Limits(NamedTuple):
+    """The most that one pass takes."""
+
+    rows: int
+    outputs: int  # rows with logits, each as large as the vocabulary
+    sequences: int
+
+
+LIMITS = {"cpu": Limits(384, 384, 128), "cuda": Limits(4096, 512, 256)}
+
+
 class Span(NamedTuple):
     """Consecutive tokens of one sequence."""
 
     tokens: Sequence[int]
     start: int  # position of the first token; everything before it is in the pages already
-    pages: list[int]
+    pages: Sequence[int]
     outputs: int  # how many of the last tokens need logits
     state: Any = None  # a recurrent model's `State` for the sequence, which the pass advances
 
@@ -40,12 +51,13 @@ def flatten(spans: Sequence[Span]) -> Batch:
     owners: list[int] = []
     ends = [0] * len(spans)
     page_tables = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int64)
+    for table, span in zip(page_tables, spans, strict=True):
+        table[: len(span.pages)] = span.pages
     # Sorting by pages makes neighbours of the spans that share a prefix, so it is read once.
-    for index, span in sorted(enumerate(spans), key=lambda item: item[1].pages):
+    for index, span in sorted(enumerate(spans), key=lambda item: page_tables[item[0]].tobytes()):
         tokens += span.tokens
         positions += range(span.start, span.start + len(span.tokens))
         owners += [index] * len(span.tokens)
-        page_tables[index, : len(span.pages)] = span.pages
         ends[index] = len(tokens)
     outputs = [
         row for s, end in zip(spans, ends, strict=True) for row in range(end - s.outputs, end)

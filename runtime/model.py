@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from runtime.architecture import fits_decoder, read_architecture
-from runtime.batch import PAGE_SIZE, Span
+from runtime.batch import LIMITS, PAGE_SIZE, Span
 from runtime.checkpoint import Progress, RandomWeights, StoredWeights
 from runtime.config import max_length, read_config
 from runtime.decoder import FusedNetwork
@@ -25,8 +25,6 @@ from runtime.state import State
 
 log = logging.getLogger("reins")
 
-MAX_ROWS = {"cpu": 384, "cuda": 4096}
-MAX_SEQUENCES = {"cpu": 128, "cuda": 256}
 # Of the memory left after the weights. A CPU's is shared with everything else on the machine.
 CACHE_SHARE = {"cpu": 0.5, "cuda": 0.9}
 
@@ -39,8 +37,7 @@ class Model:
         self.precision = (
             str(precision.dtype).removeprefix("torch.") + ", int8 weights" * options.int8
         )
-        self.max_rows = MAX_ROWS[self.device.type]
-        self.max_sequences = MAX_SEQUENCES[self.device.type]
+        self.limits = LIMITS[self.device.type]
 
         network = _choose_network(config, options, precision.dtype, self.device, progress)
         ops = _choose_operations(network, precision, self.device, options.threads)
@@ -64,8 +61,8 @@ class Model:
         ops.allocate_cache(self.pages if network.paged else 1)
         self._cache = ops.cache if network.paged else None
         self._run = network.runner()
-        if not isinstance(ops, TorchOperations):
-            torch.set_num_threads(1)  # its own would spin between operations, on the kernels' cores
+        if self.device.type == "cuda" or not isinstance(ops, TorchOperations):
+            torch.set_num_threads(1)  # what is left to it is too small to wake threads for
 
     def forward(self, spans: Sequence[Span]) -> Tensor:
         """Logits in float32, [outputs, vocabulary]. The next pass may overwrite them."""
@@ -80,13 +77,13 @@ class Model:
 
     def _trial(self, network: Network, ops: Operations) -> int:
         """The working memory of the largest step, with room to sample from it."""
-        pages = list(range(self.max_rows // PAGE_SIZE))
+        pages = list(range(self.limits.rows // PAGE_SIZE))
         ops.allocate_cache(len(pages))
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        span = Span([0] * self.max_rows, 0, pages, self.max_sequences, self.new_state())
+        span = Span([0] * self.limits.rows, 0, pages, self.limits.outputs, self.new_state())
         logits = network.runner()([span])
-        return int(torch.cuda.max_memory_allocated() - before + 12 * logits.nbytes)
+        return int(torch.cuda.max_memory_allocated() - before + 6 * logits.nbytes)
 
 
 def _choose_device(name: str) -> torch.device:
@@ -145,7 +142,7 @@ def _choose_operations(
             return CudaOperations(geometry, precision, device)
         from runtime.cpu.operations import CpuOperations
 
-        return CpuOperations(geometry, precision, MAX_ROWS["cpu"], threads)
+        return CpuOperations(geometry, precision, LIMITS["cpu"].rows, threads)
 
     fault: str | None = "they have no float16"
     if device.type == "cuda" or precision.dtype != torch.float16:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -135,3 +136,26 @@ class Operations(ABC):
         `product` says that the chain is a linear layer, whose rows need not be the batch's.
         """
         return chain(x)
+
+    def product(self, matrix: Matrix, x: Tensor) -> Tensor:
+        """A linear layer on an ordinary tensor of any shape."""
+        rows = x.flatten(0, -2).contiguous()
+        flat = self.at_once(lambda staged: self.linear(staged, matrix), rows, product=True)
+        return flat.unflatten(0, x.shape[:-1])
+
+    def experts(self, weights: Tensor, biases: Tensor | None) -> Any:
+        """A linear layer for each expert, for `routed`. `weights` is [experts, outputs, inputs]."""
+        return [
+            self.matrix(w, None if biases is None else biases[i]) for i, w in enumerate(weights)
+        ]
+
+    def route(self, choices: Tensor, experts: int) -> Any:
+        """Groups rows by expert, for `routed`. `choices` has each row's expert."""
+        return {e: torch.where(choices == e)[0] for e in choices.unique().tolist()}
+
+    def routed(self, x: Tensor, experts: Any, routes: Any, repeats: int) -> Tensor:
+        """Repeats each row of an ordinary tensor, and puts each copy through its own expert."""
+        out = x.new_empty(len(x) * repeats, experts[0].outputs)
+        for expert, rows in routes.items():
+            out[rows] = self.product(experts[expert], x[rows // repeats])
+        return out

@@ -20,7 +20,6 @@ class Rows(NamedTuple):
     positions: Tensor
     slots: Tensor
     outputs: Tensor
-    page_tables: Tensor
     cos: Tensor
     sin: Tensor
 
@@ -73,9 +72,9 @@ class TorchOperations(Operations):
         return torch.empty(weight.shape, dtype=self.dtype, device=self.device).copy_(weight)
 
     def begin(self, batch: Batch) -> None:
-        arrays = batch.tokens, batch.positions, batch.slots, batch.outputs, batch.page_tables
-        tokens, positions, slots, outputs, tables = map(self.upload, arrays)
-        self.rows = Rows(tokens, positions, slots, outputs, tables, *self.rotation(positions))
+        arrays = batch.tokens, batch.positions, batch.slots, batch.outputs
+        tokens, positions, slots, outputs = map(self.upload, arrays)
+        self.rows = Rows(tokens, positions, slots, outputs, *self.rotation(positions))
         self._batch = batch
 
     def upload(self, array: np.ndarray) -> Tensor:
@@ -93,7 +92,7 @@ class TorchOperations(Operations):
 
     def norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
         normed = functional.rms_norm(hidden.float(), weight.shape, eps=self.geometry.norm_epsilon)
-        return weight * normed.to(self.dtype)
+        return (weight * normed).to(hidden.dtype)
 
     def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
         weight = matrix.weight
@@ -123,7 +122,7 @@ class TorchOperations(Operations):
         mixed = torch.empty_like(queries)
         for span, rows in self._batch.rows_by_span():
             at = torch.arange(int(self._batch.positions[rows.stop - 1]) + 1, device=self.device)
-            pages = self.rows.page_tables[span, at // PAGE_SIZE]
+            pages = self.upload(self._batch.page_tables[span])[at // PAGE_SIZE]
             keys, values = (cache[:, half][pages, :, at % PAGE_SIZE] for half in (0, 1))
             mixed[rows] = attention(queries[rows], keys, values, heads)
         return mixed.flatten(1)

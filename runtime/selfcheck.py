@@ -24,6 +24,7 @@ _STEPS = (
     [Span([8, 9], 291, _PAGES, 2), Span([3], 2, [12], 1)],
 )
 _WINDOW = 50
+_VOCABULARY = 300
 
 
 def disagreement(
@@ -33,7 +34,9 @@ def disagreement(
     kinds = {(h.queries, h.kv, h.size, not h.window, h.softcap): h for h in geometry.layers}
     layers = tuple(replace(h, window=h.window and _WINDOW) for h in kinds.values())
     small = replace(geometry, layers=layers, norm_epsilon=1e-5)
-    architecture = Architecture(small, 300, 72, 104, attention_bias=True, head_norms=head_norms)
+    architecture = Architecture(
+        small, _VOCABULARY, 72, 104, attention_bias=True, head_norms=head_norms
+    )
     tuned = make(small)
     reference = TorchOperations(small, Precision(torch.float32, tuned.int8), tuned.device)
     ours, expected = (_logits(architecture, ops) for ops in (tuned, reference))
@@ -47,4 +50,11 @@ def _logits(architecture: Architecture, ops: Operations) -> torch.Tensor:
     network.load(ops)
     ops.allocate_cache(13)
     run = network.runner()
-    return torch.cat([run(spans).clone() for spans in _STEPS])
+    return torch.cat([*(run(spans).clone() for spans in _STEPS), _through_experts(ops)])
+
+
+def _through_experts(ops: Operations) -> torch.Tensor:
+    read = RandomWeights(ops.device).read
+    experts = ops.experts(read("experts", 4, _VOCABULARY, 72), None)
+    routes = ops.route(torch.tensor([3, 0, 3, 1, 0, 3], device=ops.device), 4)
+    return ops.routed(read("rows", 3, 72).to(ops.dtype), experts, routes, 2).float()

@@ -72,13 +72,16 @@ class Drafter:
     def remember(self) -> None:
         self._replies.add(self._tenant, self._written)
 
+    def search(self) -> None:
+        """Looks for a match to draft from. Doing so a token late loses little."""
+        # A short match may have been overtaken by a longer one elsewhere.
+        if not self._match or self._match.guess is None or self._match.length < 8:
+            self._match = self._search(self._written)
+
     def draft(self, limit: int) -> list[Guess]:
         generation, guide = self._generation, self._generation.guide
         if generation.steering.forced:
             return [Guess(token, CERTAIN) for token in generation.steering.forced][:limit]
-        # A short match may have been overtaken by a longer one elsewhere.
-        if not self._match or self._match.guess is None or self._match.length < 8:
-            self._match = self._search(self._written)
         match, chance = self._match, CERTAIN
         guesses: list[Guess] = []
         while len(guesses) < min(limit, LONGEST_DRAFT):

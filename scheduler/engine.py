@@ -3,14 +3,17 @@
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from logits.choice import choose, score
+from logits.choice import Chooser, score
 from logits.device import take
 from logits.guide import GrammarError, Guide
 from logits.processors import isolated
+from logits.sampler import sample
+from logits.settings import Sampling
 from parsers.vocabulary import Vocabulary
 from runtime.batch import PAGE_SIZE, Span
 from runtime.model import Model
@@ -53,9 +56,7 @@ class Engine:
         self._drafting = drafting and not model.recurrent  # a state cannot forget a wrong guess
         self._costs = _measure(model)
         snapshots = Snapshots(state, model.state_memory) if (state := model.new_state()) else None
-        self._planner = Planner(
-            self.pool, self._costs, model.max_rows, model.max_sequences, snapshots
-        )
+        self._planner = Planner(self.pool, self._costs, model.limits, snapshots)
         self._unsettled: list[Job] = []  # their newest token is parsed during the next pass
         self._replies = Replies()
         self._tallies: dict[bool, Tally] = defaultdict(Tally)  # for greedy and sampled replies
@@ -83,28 +84,37 @@ class Engine:
         if job := self.jobs.pop(request_id, None):
             self._planner.remove(job.sequence)
 
-    def step(self) -> list[Update]:
+    def step(self) -> Iterator[list[Update]]:
+        """Yields at least once. On a GPU, the last step's news comes while this one's pass runs."""
         plan = self._planner.plan()
         planned = [self.jobs[sequence.id] for sequence in plan]
         late = [job for job in self._unsettled if job.sequence.id in self.jobs]
         self._unsettled = []
         try:
-            self._compute(plan, late)
+            yield from self._compute(plan, planned, late)
         except Exception as error:  # pages are published only once computed, so the cache is sound
+            self._unsettled = []
             for job in planned + late:
                 job.reply.generation.error, job.sequence.state = error, None
-        updates = map(self._report, dict.fromkeys(planned + late))
-        return [u for u in updates if u.events or u.logprobs or u.tokens or u.end]
+        unsettled = set(self._unsettled)
+        updates = self._reports(j for j in dict.fromkeys(planned + late) if j not in unsettled)
+        if updates or not late:
+            yield updates
 
-    def _compute(self, plan: Plan, late: list[Job]) -> None:
+    def _compute(self, plan: Plan, planned: list[Job], late: list[Job]) -> Iterator[list[Update]]:
         drafts = self._draft(plan)
         spans = [self._span(s, count, drafts.get(s, [])) for s, count in plan.items()]
         started = time.perf_counter()
         logits = self._model.forward(spans)
         stopped = {job for job in late if not self._settle(job)}  # while a GPU is computing
+        if late:
+            yield self._reports(late)
+        for job in late:
+            if job.drafter and job not in stopped:
+                job.drafter.search()
         walks, row = [], 0
-        for (sequence, count), span in zip(plan.items(), spans, strict=True):
-            job, draft = self.jobs[sequence.id], drafts.get(sequence, [])
+        for job, (sequence, count), span in zip(planned, plan.items(), spans, strict=True):
+            draft = drafts.get(sequence, [])
             row += span.outputs
             if job in stopped:
                 continue
@@ -114,18 +124,18 @@ class Engine:
             if not sequence.pending:
                 walks.append(_Walk(job, row - len(draft) - 1, draft))
         timed = bool(walks) or not self._model.asynchronous  # else nothing waits for the GPU
+        chooser = Chooser(logits, look_ahead=self._model.asynchronous)
         while walks:
-            walks = self._sample(logits, walks)
+            walks = self._sample(chooser, logits, walks)
         if timed:
             work = sum(self._costs.work(s.start, len(s.tokens), s.outputs) for s in spans)
             self._costs.observe(work, time.perf_counter() - started)
 
     def _span(self, sequence: Sequence, count: int, draft: list[int]) -> Span:
         start = sequence.computed
-        outputs = count if sequence.uncached else (count == sequence.pending) + len(draft)
-        pages = [page.id for page in sequence.pages]
+        tokens, outputs = sequence.tokens[start : start + count], sequence.outputs(count)
         return Span(
-            sequence.tokens[start : start + count] + draft, start, pages, outputs, sequence.state
+            tokens + draft, start, sequence.page_ids(), outputs + len(draft), sequence.state
         )
 
     def _draft(self, plan: Plan) -> dict[Sequence, list[int]]:
@@ -135,10 +145,12 @@ class Engine:
             if job.drafter and count == sequence.pending and not sequence.uncached:
                 generation = job.reply.generation
                 with isolated(generation):
+                    if not self._model.asynchronous:  # or it was done during the last pass
+                        job.drafter.search()
                     room = generation.sampling.max_tokens - len(generation.tokens) - 1
                     guesses[sequence] = len(sequence.tokens), job.drafter.draft(room)
         work = sum(self._costs.work(s.computed, count, 1) for s, count in plan.items())
-        rows = self._planner.max_rows - sum(plan.values())
+        rows = self._planner.spare_rows(plan)
         busy = any(count > 1 for count in plan.values())
         chosen = worthwhile(guesses, self._costs, work, rows, busy)
         drafts = {s: d for s, d in chosen.items() if d and self._planner.reserve(s, len(d))}
@@ -156,9 +168,10 @@ class Engine:
             job.scored += len(tokens)
         job.sequence.uncached = job.scored < len(prompt)
 
-    def _sample(self, logits: Tensor, walks: list[_Walk]) -> list[_Walk]:
+    def _sample(self, chooser: Chooser, logits: Tensor, walks: list[_Walk]) -> list[_Walk]:
         """One token for each walk. Returns those whose next guess was right."""
-        tokens = choose(logits, [w.row for w in walks], [w.job.reply.generation for w in walks])
+        rows = [range(walk.row, walk.row + len(walk.draft) + 1) for walk in walks]
+        tokens = chooser.choose(rows, [walk.job.reply.generation for walk in walks])
         chosen = {
             w: t for w, t in zip(walks, tokens, strict=True) if not w.job.reply.generation.error
         }
@@ -197,6 +210,10 @@ class Engine:
                 job.drafter.take_back(taken_back)
         return not taken_back
 
+    def _reports(self, jobs: Iterable[Job]) -> list[Update]:
+        updates = [self._report(job) for job in jobs if job.sequence.id in self.jobs]
+        return [u for u in updates if u.events or u.logprobs or u.tokens or u.end]
+
     def _report(self, job: Job) -> Update:
         request_id = job.sequence.id
         if error := job.reply.generation.error:
@@ -221,7 +238,8 @@ def _measure(model: Model) -> StepCosts:
 
     def seconds(rows: int) -> float:
         started = time.perf_counter()
-        model.forward([Span([0] * rows, 0, [0], 1, model.new_state())]).sum().item()
+        logits = model.forward([Span([0] * rows, 0, [0], 1, model.new_state())])
+        sample(logits, [Sampling(1, temperature=0)], [0.0])
         return time.perf_counter() - started
 
     seconds(1)

@@ -3,6 +3,7 @@
 from bisect import insort
 from operator import attrgetter
 
+from runtime.batch import Limits
 from scheduler.costs import StepCosts
 from scheduler.pages import PagePool, pages_for
 from scheduler.sequence import Sequence
@@ -27,17 +28,15 @@ class Planner:
         self,
         pool: PagePool,
         costs: StepCosts,
-        max_rows: int,
-        max_running: int,
+        limits: Limits,
         snapshots: Snapshots | None = None,
     ) -> None:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.preemptions = 0
-        self.max_rows = max_rows
         self._pool = pool
         self._costs = costs
-        self._max_running = max_running
+        self._limits = limits
         self._snapshots = snapshots
 
     def add(self, sequence: Sequence) -> None:
@@ -47,7 +46,7 @@ class Planner:
         (self.running if sequence.pages else self.waiting).remove(sequence)
         self._save_state(sequence)
         self._pool.release(sequence.pages)
-        sequence.pages, sequence.computed, sequence.state = [], 0, None
+        sequence.restart()
 
     def requeue(self, sequence: Sequence) -> None:
         """It will take back from the cache whatever is still there, and recompute the rest."""
@@ -60,6 +59,11 @@ class Planner:
         plan = {sequence: 1 for sequence in self.running if sequence.pending == 1}
         self._add_prompts(plan, [sequence for sequence in self.running if sequence.pending > 1])
         return plan
+
+    def spare_rows(self, plan: Plan) -> int:
+        """How many more rows with logits the step can take."""
+        outputs = sum(sequence.outputs(count) for sequence, count in plan.items())
+        return min(self._limits.rows - sum(plan.values()), self._limits.outputs - outputs)
 
     def reserve(self, sequence: Sequence, extra: int) -> bool:
         """Pages for its tokens and `extra` more, if they can be had without preempting."""
@@ -93,7 +97,7 @@ class Planner:
 
     def _admit(self) -> None:
         for sequence in list(self.waiting):
-            if len(self.running) >= self._max_running:
+            if len(self.running) >= self._limits.sequences:
                 return
             reusable = [] if sequence.uncached else sequence.tokens[:-1]  # the last gives logits
             path, matched = self._pool.match(sequence.root, reusable)
@@ -130,13 +134,18 @@ class Planner:
         streams = sum(costs.work(sequence.computed, 1, 1) for sequence in plan)
         # On a slow device a step must be longer, or reading the weights would be all that it does.
         seconds = max(STREAMING_STEP if plan else QUIET_STEP, 2 * costs.seconds(streams))
-        work, rows = seconds / costs.per_row - streams, self.max_rows - len(plan)
+        work, rows = seconds / costs.per_row - streams, self._limits.rows - len(plan)
+        scored = self._limits.outputs - self._limits.sequences  # for prompts that want logprobs
         turns = [(sequence, OLDEST_SHARE) for sequence in prompts[:1]]
         turns += [(sequence, 1) for sequence in sorted(prompts, key=attrgetter("pending"))]
         for sequence, share in turns:
             done = plan.get(sequence, 0)
             start = sequence.computed + done
             count = min(costs.rows_within(start, work * share), int(rows * share))
-            if (count := min(max(count, share < 1), sequence.stride - done)) > 0:
+            count = min(max(count, share < 1), sequence.stride - done)
+            if sequence.uncached:
+                count = min(count, scored)
+                scored -= max(count, 0)
+            if count > 0:
                 plan[sequence] = done + count
                 work, rows = work - costs.work(start, count, 0), rows - count

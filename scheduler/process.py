@@ -63,7 +63,8 @@ class EngineProcess:
             if updates or not engine.jobs:
                 self._send(Step(updates, engine.stats))
             if engine.jobs:
-                self._send(Step(engine.step(), engine.stats))
+                for updates in engine.step():
+                    self._send(Step(updates, engine.stats))
 
     def _load(self) -> tuple[Engine, Grammars]:
         load: Load = self._inbox.get()

@@ -1,5 +1,7 @@
+from array import array
 from dataclasses import dataclass, field
 
+from runtime.batch import PAGE_SIZE
 from scheduler.pages import Page
 from scheduler.snapshots import State
 
@@ -19,6 +21,7 @@ class Sequence:
     cached: int | None = None  # prompt tokens found in the cache when it was first admitted
     state: State | None = None  # of a recurrent model, after `computed` tokens
     landmarks: set[int] = field(default_factory=set)  # positions where that is worth saving
+    _final_ids: "array[int]" = field(default_factory=lambda: array("q"))  # of full, computed pages
 
     @property
     def pending(self) -> int:
@@ -31,3 +34,16 @@ class Sequence:
             mark - self.computed for mark in self.landmarks if self.state and mark > self.computed
         )
         return min([self.pending, *ahead])
+
+    def outputs(self, count: int) -> int:
+        """How many rows of logits its next `count` tokens need."""
+        return count if self.uncached else int(count == self.pending)
+
+    def page_ids(self) -> "array[int]":
+        """Only the last few can have changed, so a step's cost does not grow with the context."""
+        ids = self._final_ids + array("q", [page.id for page in self.pages[len(self._final_ids) :]])
+        self._final_ids = ids[: self.computed // PAGE_SIZE]
+        return ids
+
+    def restart(self) -> None:
+        self.pages, self._final_ids, self.computed, self.state = [], array("q"), 0, None

@@ -1,6 +1,7 @@
 """The engine in this process, on random checkpoints, against transformers."""
 
 import random
+from itertools import chain
 
 import pytest
 import torch
@@ -24,9 +25,9 @@ from tests.checkpoints import byte_tokenizer
 VOCABULARY = Vocabulary(byte_tokenizer().to_str(), families.VOCAB, [256], FORMATS["smollm2"])
 
 
-def make(folder, name="llama", pages=200, **engine):
+def make(folder, name="llama", pages=200, device="cpu", **engine):
     reference = families.save_random(families.make_config(name), folder)
-    model = Model(ModelOptions(folder, "cpu", kv_cache_memory=64 << 20))
+    model = Model(ModelOptions(folder, device, kv_cache_memory=64 << 20))
     model.pages = pages
     return reference, model, Engine(model, VOCABULARY, **engine)
 
@@ -46,7 +47,7 @@ def run(engine, *requests):
         engine.add(each, each.grammar and Grammars(VOCABULARY).guide(each.grammar))
     results = {each.id: Result(engine.jobs[each.id].reply.generation) for each in requests}
     while engine.jobs:
-        for update in engine.step():
+        for update in chain.from_iterable(engine.step()):
             result = results[update.id]
             result.events += update.events
             result.logprobs += [entry.logprob for entry in update.logprobs]

@@ -4,7 +4,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from runtime.batch import PAGE_SIZE
+from runtime.batch import PAGE_SIZE, Limits
 from scheduler.costs import StepCosts
 from scheduler.pages import PagePool
 from scheduler.planner import Planner
@@ -19,13 +19,14 @@ class World:
     def __init__(self, pages=POOL, max_rows=24):
         self.slots = [[None] * PAGE_SIZE for _ in range(pages)]
         self.pool = PagePool(pages, lambda a, b: self.slots.__setitem__(b, list(self.slots[a])))
-        self.planner = Planner(self.pool, StepCosts(0, 0, 1e-3, 1e-4), max_rows, 4)
+        self.limits = Limits(max_rows, 14, 4)
+        self.planner = Planner(self.pool, StepCosts(0, 0, 1e-3, 1e-4), self.limits)
         self.lengths = {}  # of each live sequence, when it will be finished
         self.tenants = {}
         self.rows = 0
 
-    def add(self, tokens, new_tokens, tenant=""):
-        sequence = Sequence(len(self.tenants), list(tokens), self.pool.root(tenant))
+    def add(self, tokens, new_tokens, tenant="", uncached=False):
+        sequence = Sequence(len(self.tenants), list(tokens), self.pool.root(tenant), uncached)
         self.lengths[sequence] = len(tokens) + new_tokens
         self.tenants[sequence] = tenant
         self.planner.add(sequence)
@@ -38,7 +39,9 @@ class World:
     def step(self):
         plan = self.planner.plan()
         assert plan or not self.lengths
-        assert sum(plan.values()) <= self.planner.max_rows
+        assert sum(plan.values()) <= self.limits.rows
+        assert sum(s.outputs(count) for s, count in plan.items()) <= self.limits.outputs
+        assert all(list(s.page_ids()) == [page.id for page in s.pages] for s in plan)
         for sequence, count in plan.items():
             for at in range(sequence.computed, sequence.computed + count):
                 self.slots[sequence.pages[at // PAGE_SIZE].id][at % PAGE_SIZE] = self.expected(
@@ -76,9 +79,10 @@ class Machine(RuleBasedStateMachine):
         own=st.lists(st.integers(0, 1), max_size=20),
         new=st.integers(1, 70),
         tenant=st.sampled_from("aab"),
+        uncached=st.sampled_from([False, False, True]),
     )
-    def arrive(self, shared, own, new, tenant):
-        self.world.add([1] * shared + own, new, tenant)
+    def arrive(self, shared, own, new, tenant, uncached):
+        self.world.add([1] * shared + own, new, tenant, uncached)
 
     @precondition(lambda self: self.world.lengths)
     @rule(choice=st.randoms(), requeue=st.booleans())

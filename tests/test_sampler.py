@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from logits.cycles import CycleWatch
-from logits.sampler import NO_TOKEN, sample, uniform
-from logits.settings import Sampling
+from logits.sampler import sample, uniform
+from logits.settings import NO_TOKEN, Sampling
 
 SETTINGS = st.builds(
     Sampling,
@@ -24,23 +24,27 @@ def random_logits(seed, rows=1):
     return torch.randn(rows, 700, generator=torch.Generator().manual_seed(seed))
 
 
-@given(SETTINGS, st.integers(0, 99))
-def test_the_distribution_is_the_one_that_transformers_defines(settings, seed):
-    logits = random_logits(seed)
+def expected_shares(logits, settings):
     expected = logits / settings.temperature
     for warper in (
-        TopKLogitsWarper(settings.top_k or 700),
+        TopKLogitsWarper(settings.top_k or logits.shape[1]),
         TopPLogitsWarper(settings.top_p),
         MinPLogitsWarper(settings.min_p),
     ):
         expected = warper(None, expected)
+    return expected.softmax(-1)[0]
+
+
+@given(SETTINGS, st.integers(0, 99))
+def test_the_distribution_is_the_one_that_transformers_defines(settings, seed):
+    logits = random_logits(seed)
     # Evenly spaced draws give each token its share, to within one draw.
     count = 4000
     tokens = sample(
         logits.repeat(count, 1), [settings] * count, [(i + 0.5) / count for i in range(count)]
     )
     shares = torch.bincount(torch.tensor(tokens), minlength=700) / count
-    assert (shares - expected.softmax(-1)[0]).abs().max() < 1.1 / count
+    assert (shares - expected_shares(logits, settings)).abs().max() < 1.1 / count
 
 
 @given(st.lists(SETTINGS | st.just(Sampling(1, 0)), min_size=2, max_size=6), st.integers(0, 99))

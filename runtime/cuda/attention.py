@@ -1,28 +1,29 @@
 """Paged attention in Triton, for prompts and single tokens alike.
 
-A program takes one tile of rows of one sequence, for all the query heads of one kv head. Where
-there are too few of those to fill the GPU, each one's keys are split among several programs, and
-`combine` joins their results.
+A program takes tiles (see `tiles`) for all the query heads of one kv head. What varies from step to
+step is all in `work`, so that a graph can replay the launch.
 """
 
 import triton
 import triton.language as tl
 
+from runtime.cuda.kernels import await_inputs
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit
 def attend(
     queries: tl.tensor,
     cache: tl.tensor,
     out: tl.tensor,
-    partials: tl.tensor,  # [tiles, heads, SPLITS, SIZE + 1], if there are splits
-    tiles: tl.tensor,  # [tiles, 3]: first row, number of rows, span
+    means: tl.tensor,  # [parts, heads, SIZE]
+    log_totals: tl.tensor,  # [parts, heads]
+    first_parts: tl.tensor,  # [rows + 1]
     positions: tl.tensor,
-    page_tables: tl.tensor,
+    work: tl.tensor,  # the number of tiles; the tiles; and the page tables that they point to
     sinks: tl.tensor,
-    table_stride: tl.tensor,
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -31,72 +32,105 @@ def attend(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
-    SPLITS: tl.constexpr,
     QUERY_BLOCK: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
     SIZE_BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    first, count = tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 1)
-    table = page_tables + tl.load(tiles + 3 * tile + 2) * table_stride
-    query, at = tl.arange(0, QUERY_BLOCK), tl.arange(0, SIZE_BLOCK)[None, :]
-    real, head = query < count * GROUP, kv_head * GROUP + query % GROUP
-    place = (((first + query // GROUP) * KV_HEADS * GROUP + head) * SIZE)[:, None] + at
-    q = tl.load(queries + place, real[:, None] & (at < SIZE), 0)
+    await_inputs(EARLY)
+    kv_head, query = tl.program_id(0), tl.arange(0, QUERY_BLOCK)
+    at, head = tl.arange(0, SIZE_BLOCK)[None, :], kv_head * GROUP + query % GROUP
+    for index in range(tl.program_id(1), tl.load(work), tl.num_programs(1)):
+        tile = work + 1 + 6 * index
+        first, count = tl.load(tile), tl.load(tile + 1)
+        begin, end = tl.load(tile + 2), tl.load(tile + 3)
+        part, table = tl.load(tile + 4), work + tl.load(tile + 5)
+        row = first + tl.minimum(query // GROUP, count - 1)
+        place = ((row * KV_HEADS * GROUP + head) * SIZE)[:, None] + at
+        q = tl.load(queries + place, at < SIZE, 0)
+        position = tl.load(positions + row)
+        earliest = tl.min(position)
+        if WINDOW > 0:
+            begin = tl.maximum(begin, earliest + 1 - WINDOW)
+            clear = begin
+        else:  # every row sees every key before this
+            clear = (
+                begin + tl.maximum(tl.minimum(end, earliest) - begin, 0) // KEY_BLOCK * KEY_BLOCK
+            )
 
-    earliest = tl.load(positions + first).to(tl.int32)
-    position, end = (earliest + query // GROUP)[:, None], earliest + count.to(tl.int32)
-    begin = tl.maximum(earliest + 1 - WINDOW, 0) // KEY_BLOCK * KEY_BLOCK
-    share = tl.cdiv(tl.cdiv(end - begin, KEY_BLOCK), SPLITS) * KEY_BLOCK
-    begin += split * share
+        top = tl.full([QUERY_BLOCK], LOWEST, tl.float32)
+        total = tl.zeros([QUERY_BLOCK], tl.float32)
+        if sinks is not None:  # a sink is a first key whose value is zero
+            top = tl.where(part == 0, tl.load(sinks + head).to(tl.float32) * LOG2_E, top)
+            total = tl.where(part == 0, 1.0, total)
+        sums = tl.zeros([QUERY_BLOCK, SIZE_BLOCK], tl.float32)
+        for masked in tl.static_range(WINDOW > 0, 2):
+            for start in range(clear if masked else begin, end if masked else clear, KEY_BLOCK):
+                key = start + tl.arange(0, KEY_BLOCK)
+                read = tl.minimum(key, end - 1) if masked else key
+                page = tl.load(table + read // PAGE).to(tl.int64)
+                offset = page * PAGE_STRIDE + (kv_head * PAGE + read % PAGE) * SIZE
+                stored = cache + offset[:, None] + at
+                keys = tl.load(stored, at < SIZE, 0)
+                scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
+                if SOFTCAP > 0:
+                    scores = SOFTCAP / SCALE * (2 * tl.sigmoid(2 * SCALE / SOFTCAP * scores) - 1)
+                if masked:
+                    visible = key[None, :] <= tl.minimum(position, end - 1)[:, None]
+                    if WINDOW > 0:
+                        visible &= key[None, :] > position[:, None] - WINDOW
+                    scores = tl.where(visible, scores, float("-inf"))
+                new_top = tl.maximum(top, tl.max(scores, 1) * (SCALE * LOG2_E))
+                weights = tl.exp2(scores * (SCALE * LOG2_E) - new_top[:, None])
+                decay = tl.exp2(top - new_top)
+                values = tl.load(stored + KV_HEADS * PAGE * SIZE, at < SIZE, 0)
+                sums = tl.dot(
+                    weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee"
+                )
+                top, total = new_top, total * decay + tl.sum(weights, 1)
 
-    top = tl.full([QUERY_BLOCK], LOWEST, tl.float32)
-    total = tl.zeros([QUERY_BLOCK], tl.float32)
-    if sinks is not None:  # a sink is a first key whose value is zero
-        top = tl.where(split == 0, tl.load(sinks + head).to(tl.float32) * LOG2_E, top)
-        total = tl.where(split == 0, 1.0, total)
-    sums = tl.zeros([QUERY_BLOCK, SIZE_BLOCK], tl.float32)
-    for start in range(begin, tl.minimum(begin + share, end), KEY_BLOCK):
-        key = start + tl.arange(0, KEY_BLOCK)
-        page = tl.load(table + key // PAGE, key < end, 0)
-        stored = cache + (page * PAGE_STRIDE + (kv_head * PAGE + key % PAGE) * SIZE)[:, None] + at
-        exists = (key < end)[:, None] & (at < SIZE)
-        scores = tl.dot(q, tl.trans(tl.load(stored, exists, 0)), input_precision="ieee") * SCALE
-        if SOFTCAP > 0:
-            scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)
-        visible = (key[None, :] <= position) & (key[None, :] > position - WINDOW)
-        scores = tl.where(visible, scores * LOG2_E, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        values = tl.load(stored + KV_HEADS * PAGE * SIZE, exists, 0)
-        sums = tl.dot(
-            weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee"
-        )
-        top, total = new_top, total * decay + tl.sum(weights, 1)
-
-    total = tl.maximum(total, 1e-30)  # a split may have had no keys
-    if SPLITS == 1:
-        tl.store(out + place, sums / total[:, None], real[:, None] & (at < SIZE))
-    else:  # only tiles of one row are split
-        own = partials + ((tile * KV_HEADS * GROUP + head) * SPLITS + split) * (SIZE + 1)
-        tl.store(own[:, None] + at, sums / total[:, None], real[:, None] & (at < SIZE))
-        tl.store(own + SIZE, top + tl.log2(total), real)
+        total = tl.maximum(total, 1e-30)  # a window may have left this part no keys
+        sums /= total[:, None]
+        first_part = tl.load(first_parts + row)
+        real, whole = query < count * GROUP, tl.load(first_parts + row + 1) == first_part + 1
+        tl.store(out + place, sums, (real & whole)[:, None] & (at < SIZE))
+        own, partial = (first_part + part) * KV_HEADS * GROUP + head, real & ~whole
+        if tl.max(partial.to(tl.int32)) > 0:
+            tl.store(means + own[:, None] * SIZE + at, sums, partial[:, None] & (at < SIZE))
+            tl.store(log_totals + own, top + tl.log2(total), partial)
 
 
 @triton.jit
 def combine(
-    partials: tl.tensor,
+    means: tl.tensor,
+    log_totals: tl.tensor,
+    first_parts: tl.tensor,
     out: tl.tensor,
-    tiles: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    SPLITS: tl.constexpr,
+    PART_BLOCK: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
     SIZE_BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    tile, head, at = tl.program_id(0), tl.program_id(1), tl.arange(0, SIZE_BLOCK)
-    own = partials + ((tile * HEADS + head) * SPLITS + tl.arange(0, SPLITS)) * (SIZE + 1)
-    log_totals = tl.load(own + SIZE)
-    weights = tl.exp2(log_totals - tl.max(log_totals))
-    means = tl.load(own[:, None] + at[None, :], at[None, :] < SIZE, 0)
-    mixed = tl.sum(means * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + (tl.load(tiles + 3 * tile) * HEADS + head) * SIZE + at, mixed, at < SIZE)
+    """Some heads of one row. A padding row has no parts, and becomes zeros."""
+    await_inputs(EARLY)
+    row, at = tl.program_id(0), tl.arange(0, SIZE_BLOCK)
+    head = tl.minimum(tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), HEADS - 1)
+    first, last = tl.load(first_parts + row), tl.load(first_parts + row + 1)
+    if last - first != 1:
+        top = tl.full([HEAD_BLOCK], LOWEST, tl.float32)
+        total = tl.full([HEAD_BLOCK], 1e-30, tl.float32)
+        sums = tl.zeros([HEAD_BLOCK, SIZE_BLOCK], tl.float32)
+        for start in range(first, last, PART_BLOCK):
+            part = start + tl.arange(0, PART_BLOCK)[:, None]
+            own = part * HEADS + head[None, :]
+            logs = tl.load(log_totals + own, part < last, float("-inf"))
+            inside = (part < last)[:, :, None] & (at < SIZE)[None, None, :]
+            values = tl.load(means + own[:, :, None] * SIZE + at[None, None, :], inside, 0)
+            new_top = tl.maximum(top, tl.max(logs, 0))
+            weights, decay = tl.exp2(logs - new_top[None, :]), tl.exp2(top - new_top)
+            sums = sums * decay[:, None] + tl.sum(values * weights[:, :, None], 0)
+            top, total = new_top, total * decay + tl.sum(weights, 0)
+        place = ((row * HEADS + head) * SIZE)[:, None] + at[None, :]
+        tl.store(out + place, sums / total[:, None], at[None, :] < SIZE)

@@ -1,7 +1,18 @@
-"""Triton kernels for all but attention. Arithmetic is in float32 whatever the tensors hold."""
+"""Triton kernels that work row by row. Arithmetic is in float32 whatever the tensors hold."""
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr) -> None:
+    """An EARLY kernel is started while the one before it runs, and must call this before it reads
+    or writes an activation.
+    """
+    if EARLY:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit
@@ -12,16 +23,26 @@ def norm(
     epsilon: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     at = tl.arange(0, BLOCK)
+    scales = tl.load(weight + at, at < WIDTH, 0).to(tl.float32)
+    await_inputs(EARLY)
     row = tl.program_id(0).to(tl.int64) * WIDTH + at
     x = tl.load(source + row, at < WIDTH, 0).to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon)
-    tl.store(target + row, x * tl.load(weight + at, at < WIDTH, 0).to(tl.float32), at < WIDTH)
+    tl.store(target + row, x * scales, at < WIDTH)
 
 
 @triton.jit
-def gate(source: tl.tensor, target: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def gate(
+    source: tl.tensor,
+    target: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    await_inputs(EARLY)
     row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gates = tl.load(source + 2 * row * WIDTH + at, at < WIDTH, 0).to(tl.float32)
     ups = tl.load(source + (2 * row + 1) * WIDTH + at, at < WIDTH, 0).to(tl.float32)
@@ -45,8 +66,10 @@ def rotate_and_store(
     SIZE: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Some heads of one row: queries, then keys, then values. A slot of -1 is padding."""
+    await_inputs(EARLY)
     row, half = tl.program_id(0).to(tl.int64), SIZE // 2
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     at = tl.arange(0, HALF_BLOCK)[None, :]
@@ -67,36 +90,8 @@ def rotate_and_store(
     target = queries + (row * HEADS + head) * SIZE + at
     tl.store(target, first, inside & (head < HEADS))
     tl.store(target + half, second, inside & (head < HEADS))
-    slot = tl.load(slots + row)
+    slot = tl.load(slots + row).to(tl.int64)
     cached = inside & (head >= HEADS) & (slot + tl.zeros_like(at) >= 0)
     place = cache + slot // PAGE * PAGE_STRIDE + ((head - HEADS) * PAGE + slot % PAGE) * SIZE + at
     tl.store(place, first, cached)
     tl.store(place + half, second, cached)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def int8_linear(
-    x: tl.tensor,
-    weight: tl.tensor,
-    scales: tl.tensor,
-    out: tl.tensor,
-    rows: tl.tensor,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    COLUMN_BLOCK: tl.constexpr,
-    DEPTH_BLOCK: tl.constexpr,
-) -> None:
-    """Weights are widened in registers, so only one byte of each is read from memory."""
-    row = (tl.program_id(0) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)[:, None]).to(tl.int64)
-    column = (tl.program_id(1) * COLUMN_BLOCK + tl.arange(0, COLUMN_BLOCK)[None, :]).to(tl.int64)
-    sums = tl.zeros([ROW_BLOCK, COLUMN_BLOCK], tl.float32)
-    for start in range(0, DEPTH, DEPTH_BLOCK):
-        step = start + tl.arange(0, DEPTH_BLOCK)
-        left = tl.load(x + row * DEPTH + step[None, :], (row < rows) & (step[None, :] < DEPTH), 0)
-        right = tl.load(
-            weight + column * DEPTH + step[:, None], (column < WIDTH) & (step[:, None] < DEPTH), 0
-        )
-        sums = tl.dot(left, right.to(left.dtype), sums, input_precision="ieee")
-    sums *= tl.load(scales + column, column < WIDTH, 0)
-    tl.store(out + row * WIDTH + column, sums, (row < rows) & (column < WIDTH))

@@ -1,148 +1,184 @@
-"""The operations on CUDA: cuBLAS for products, Triton for the rest."""
+"""The operations on CUDA: cuBLAS for large products, Triton for the rest."""
 
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
-import numpy as np
 import torch
-import triton
 from torch import Tensor
 
 from runtime.batch import PAGE_SIZE, Batch
-from runtime.cuda import attention, graphs, kernels
-from runtime.operations import Geometry, Matrix, Precision, Runner
+from runtime.cuda import attention, kernels, linear, tiles
+from runtime.cuda.blocks import FEW_ROWS, Blocks, Tuning, block_for
+from runtime.cuda.graphs import Graphs
+from runtime.cuda.packing import Shape, pack, sections
+from runtime.operations import Geometry, Matrix, Precision, Runner, quantize
 from runtime.reference import Rows, TorchOperations
 
-PROGRAMS = 512  # enough to keep every multiprocessor of a large GPU busy
-MOST_SPLITS = 32
-SHORT_SPAN = 4  # rows; up to this, each row is a tile of its own and may be split
-LONGEST_TABLE = 8192  # pages in a graph's page table; a longer sequence runs without a graph
-NO_WINDOW = 1 << 30
 
-
-def _block(size: int) -> int:
-    return max(16, int(triton.next_power_of_2(size)))
+def _count(size: int, block: int) -> int:
+    return -(-size // block)
 
 
 class CudaOperations(TorchOperations):
     def __init__(self, geometry: Geometry, precision: Precision, device: torch.device) -> None:
         super().__init__(geometry, precision, device)
-        # Tiles must fit in shared memory, which on the smaller GPUs is about 100 kB.
-        head_bytes = _block(max(heads.size for heads in geometry.layers)) * self.dtype.itemsize
-        self._query_block = max(16, min(128, 32768 // head_bytes))
-        self._key_block = max(16, min(64, 16384 // head_bytes))
-        self._tile_rows = max(1, self._query_block // max(heads.group for heads in geometry.layers))
-        self._tiles: list[tuple[Tensor, int]] = []  # each list of tiles, with their most rows
+        self._tuning = Tuning(geometry, self.dtype, device)
 
     def begin(self, batch: Batch) -> None:
-        super().begin(batch)
-        tiles: dict[int, list[tuple[int, int, int]]] = {}
-        for span, rows in batch.rows_by_span():
-            height = 1 if rows.stop - rows.start <= SHORT_SPAN else self._tile_rows
-            starts = reversed(range(rows.start, rows.stop, height))  # the longest work first
-            tiles.setdefault(height, []).extend(
-                (row, min(height, rows.stop - row), span) for row in starts
-            )
-        self._tiles = [(self.upload(np.array(listed)), height) for height, listed in tiles.items()]
+        tiling = self._tiling(batch, len(batch.tokens))
+        shape = Shape(len(batch.tokens), len(batch.outputs), int(tiling.parts.sum()))
+        self._unpack(self.upload(pack(batch, tiling, shape)), shape)
 
     def runner(self, forward: Callable[[], Tensor]) -> Runner:
-        static = graphs.StaticBatch(min(len(self.cache), LONGEST_TABLE), self.device)
+        def padded(packed: Tensor, shape: Shape) -> Tensor:
+            self._unpack(packed, shape)
+            return forward()
 
-        def padded(size: int) -> Tensor:
-            vectors = (
-                x[:size] for x in (static.tokens, static.positions, static.slots, static.outputs)
-            )
-            tokens, positions, slots, outputs = vectors
-            self.rows = Rows(
-                tokens, positions, slots, outputs, static.page_tables, *self.rotation(positions)
-            )
-            self._tiles = [(static.tiles[:size], 1)]
-            return forward().float()
-
-        replays: dict[int, graphs.Replay] = {
-            size: partial(padded, size) for size in reversed(graphs.SIZES)
-        }
-        if (
-            self.device.type == "cuda"
-        ):  # under Triton's interpreter, the same buffers run uncaptured
-            pool = torch.cuda.graph_pool_handle()
-            replays = {size: graphs.capture(replay, pool) for size, replay in replays.items()}
-        eager = super().runner(forward)
+        graphs, eager = Graphs(padded, self._most_parts, self.device), super().runner(forward)
 
         def run(batch: Batch) -> Tensor:
-            if (size := static.size_for(batch)) is None:
-                return eager(batch)
-            static.fill(batch)
-            return replays[size]()[: len(batch.outputs)]
+            if shape := graphs.shape_for(batch):
+                tiling = self._tiling(batch, shape.rows)
+                if tiling.parts.sum() <= shape.parts:
+                    return graphs.replay(pack(batch, tiling, shape), shape)[: len(batch.outputs)]
+            return eager(batch)
 
         return run
 
     def norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
         normed, width = torch.empty_like(hidden), len(weight)
-        if len(hidden):
-            epsilon = self.geometry.norm_epsilon
-            kernels.norm[(len(hidden),)](hidden, weight, normed, epsilon, width, _block(width))
+        warps = min(8, _count(block_for(width), 256))
+        arguments = hidden, weight, normed, self.geometry.norm_epsilon, width, block_for(width)
+        self._launch(kernels.norm, (len(hidden),), *arguments, num_warps=warps)
         return normed
 
     def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
-        if matrix.scales is None:
+        if not (blocks := self._tuning.product(len(x), matrix)):
             return super().linear(x, matrix, add_to)
-        rows, width = len(x), matrix.outputs
-        out = x.new_empty(rows, width)
-        blocks = (16, 32, 256) if rows <= 32 else (64, 128, 64)
-        grid = triton.cdiv(rows, blocks[0]), triton.cdiv(width, blocks[1])
-        if rows:
-            kernels.int8_linear[grid](
-                x, matrix.weight, matrix.scales, out, rows, width, x.shape[1], *blocks
-            )
-        out = out if matrix.bias is None else out.add_(matrix.bias)
-        return out if add_to is None else add_to.add_(out)
+        out = x.new_empty(len(x), matrix.outputs) if add_to is None else add_to
+        return self._product(x, matrix, out, blocks, add=out is add_to)
 
     def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
         width, block = matrix.outputs // 2, 1024
         inner = x.new_empty(len(x), width)
-        if len(x):
-            kernels.gate[len(x), triton.cdiv(width, block)](
-                self.linear(x, matrix), inner, width, block
-            )
+        if blocks := self._tuning.product(len(x), matrix):
+            return self._product(x, matrix, inner, blocks)
+        grid = len(x), _count(width, block)
+        self._launch(kernels.gate, grid, self.linear(x, matrix), inner, width, block)
         return inner
 
     def rotate_and_store(self, qkv: Tensor, layer: int, head_norms: Tensor | None) -> Tensor:
         heads, rows, block = self.geometry.layers[layer], self.rows, 8
         queries = qkv.new_empty(len(qkv), heads.queries * heads.size)
         rotation = (rows.cos, rows.sin) if rows.cos.numel() else (None, None)
-        kernels.rotate_and_store[len(qkv), triton.cdiv(heads.queries + 2 * heads.kv, block)](
-            *(qkv, queries, self.layer_cache(layer), rows.slots, *rotation, head_norms),
+        self._launch(
+            kernels.rotate_and_store,
+            (len(qkv), _count(heads.queries + 2 * heads.kv, block)),
+            *(qkv, queries, self._layer_start(layer), rows.slots, *rotation, head_norms),
             *(self.geometry.norm_epsilon, self.page_elements, PAGE_SIZE),
-            *(heads.queries, heads.kv, heads.size, block, _block(heads.size // 2)),
+            *(heads.queries, heads.kv, heads.size, block, block_for(heads.size // 2)),
         )
         return queries
 
     def attend(self, queries: Tensor, layer: int) -> Tensor:
-        heads, tables = self.geometry.layers[layer], self.rows.page_tables
-        out = torch.empty_like(queries)
-        for tiles, height in self._tiles:
-            wanted = triton.next_power_of_2(triton.cdiv(PROGRAMS, len(tiles) * heads.kv))
-            splits = min(wanted, MOST_SPLITS) if height == 1 else 1
-            shape = len(tiles), heads.queries, splits, heads.size + 1
-            partials = queries.new_empty(shape, dtype=torch.float32) if splits > 1 else None
-            query_block = _block(height * heads.group)
-            attention.attend[len(tiles), heads.kv, splits](
-                *(queries, self.layer_cache(layer), out, partials, tiles, self.rows.positions),
-                *(tables, heads.sinks, tables.stride(0)),
-                *(
-                    heads.scale,
-                    heads.softcap,
-                    heads.window or NO_WINDOW,
-                    self.page_elements,
-                    PAGE_SIZE,
-                ),
-                *(heads.kv, heads.group, heads.size, splits),
-                *(query_block, self._key_block, _block(heads.size)),
-                num_warps=8 if query_block > 64 else 4,
-                num_stages=2,
-            )
-            if splits > 1:
-                sizes = heads.queries, heads.size, splits, _block(heads.size)
-                attention.combine[len(tiles), heads.queries](partials, out, tiles, *sizes)
+        heads, own, rows = self.geometry.layers[layer], self._sections, len(queries)
+        out, blocks = torch.empty_like(queries), self._tuning.attention(rows)
+        means = queries.new_empty(self._parts, heads.queries, heads.size, dtype=torch.float32)
+        parts = means, means.new_empty(self._parts, heads.queries), own.first_parts
+        self._launch(
+            attention.attend,
+            (heads.kv, self._tuning.tiles + min(rows, 3 * self._tuning.tiles)),
+            *(queries, self._layer_start(layer), out, *parts, own.positions, own.work, heads.sinks),
+            *(heads.scale, heads.softcap, heads.window or 0, self.page_elements, PAGE_SIZE),
+            *(heads.kv, heads.group, heads.size, *blocks.sizes, block_for(heads.size)),
+            num_warps=blocks.warps,
+            num_stages=blocks.stages,
+        )
+        part_block, head_block = (32, 1) if rows <= FEW_ROWS else (4, 8)
+        self._launch(
+            attention.combine,
+            (rows, _count(heads.queries, head_block)),
+            *(
+                *parts,
+                out,
+                heads.queries,
+                heads.size,
+                part_block,
+                head_block,
+                block_for(heads.size),
+            ),
+        )
+        return out
+
+    def experts(self, weights: Tensor, biases: Tensor | None) -> Matrix:
+        """One matrix for all, whose `outputs` are those of one expert."""
+        bias = None if biases is None else self.vector(biases)
+        if not self.int8:
+            return Matrix(weights.to(self.dtype).contiguous(), bias, weights.shape[1])
+        rounded, scales = map(torch.cat, zip(*map(quantize, weights), strict=True))
+        return Matrix(rounded.contiguous(), bias, weights.shape[1], scales)
+
+    def route(self, choices: Tensor, experts: int) -> Tensor:
+        count = len(choices)
+        routes = choices.new_empty(min(count, experts), 2 + count, dtype=torch.int32)
+        self._launch(linear.route, (len(routes),), choices, routes, count, experts, 1024)
+        return routes
+
+    def routed(self, x: Tensor, experts: Matrix, routes: Tensor, repeats: int) -> Tensor:
+        out = x.new_empty(len(x) * repeats, experts.outputs)
+        blocks = self._tuning.routed(len(out) // len(routes), experts)
+        return self._product(x.contiguous(), experts, out, blocks, routes=routes)
+
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int) -> None:
+        if all(grid):
+            early = self._tuning.early
+            kernel[grid](*arguments, early, launch_pdl=early, **options)
+
+    def _layer_start(self, layer: int) -> Tensor:
+        return self.cache[0, self._layer_starts[layer] :]
+
+    def _unpack(self, packed: Tensor, shape: Shape) -> None:
+        self._sections, self._parts = sections(packed, shape), shape.parts
+        tokens, positions, slots, outputs, *_ = self._sections
+        self.rows = Rows(tokens, positions, slots, outputs, *self.rotation(positions))
+
+    def _tiling(self, batch: Batch, rows: int) -> tiles.Tiling:
+        return tiles.cut(batch, self._tuning.tile_height(rows), self._tuning.tiles)
+
+    def _most_parts(self, rows: int) -> int:
+        """Enough unless prefixes branch very often; such a batch runs without a graph."""
+        return 4 * rows + 2 * self._tuning.tiles * min(rows, self._tuning.tile_height(rows))
+
+    def _product(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        out: Tensor,
+        blocks: Blocks,
+        add: bool = False,
+        routes: Tensor | None = None,
+    ) -> Tensor:
+        """It is gated if `out` is half as wide as the matrix."""
+        (rows, width), experts = out.shape, 1 if routes is None else len(routes)
+        self._launch(
+            linear.product,
+            # An expert's programs loop if it has more than its share of the rows.
+            (
+                _count(rows, experts * blocks.sizes[0]),
+                _count(matrix.outputs, blocks.sizes[1]),
+                experts,
+            ),
+            *(x, matrix.weight, matrix.scales, matrix.bias, out, routes),
+            *(
+                rows,
+                matrix.outputs,
+                x.shape[1],
+                rows // max(1, len(x)),
+                width < matrix.outputs,
+                add,
+            ),
+            *blocks.sizes,
+            num_warps=blocks.warps,
+            num_stages=blocks.stages,
+        )
         return out

@@ -86,7 +86,10 @@ class Survey:
 def paged(ops: Operations, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Zeros pad keys and values to one width, and change no score."""
     size = ops.geometry.layers[layer].size
-    parts = (functional.pad(x, (0, size - x.shape[2])) for x in (queries, keys, values))
+    parts = (
+        x if x.shape[2] == size else functional.pad(x, (0, size - x.shape[2]))
+        for x in (queries, keys, values)
+    )
     qkv = torch.cat([part.to(ops.dtype) for part in parts], dim=1).flatten(1)
     mixed = ops.at_once(
         lambda x: ops.attend(ops.rotate_and_store(x, layer, None), layer), qkv, product=False

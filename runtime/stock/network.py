@@ -16,11 +16,12 @@ from runtime.errors import LoadError, one_line, refusal
 from runtime.network import Network
 from runtime.operations import Geometry, Heads, Operations
 from runtime.options import ModelOptions
-from runtime.reference import attention
+from runtime.reference import TorchOperations, attention
 from runtime.state import State
 from runtime.stock import attention as hook
-from runtime.stock.linears import replace_linears
+from runtime.stock.linears import replace_experts, replace_linears
 from runtime.stock.loading import load_stock
+from runtime.stock.norms import replace_norms
 
 # tests/test_models.py holds each of these to transformers. Any other is compared at start.
 TESTED = (
@@ -54,7 +55,8 @@ class StockNetwork(Network):
             raise refusal(f"it does not run on our attention ({one_line(error)})") from error
         if not survey.layers:
             raise refusal("it does not use transformers' attention interface")
-        self.geometry = Geometry(tuple(survey.layers), torch.empty(0))
+        epsilon = getattr(self._config, "rms_norm_eps", 0.0)
+        self.geometry = Geometry(tuple(survey.layers), torch.empty(0), norm_epsilon=epsilon)
         self.vocab_size = self._expected.shape[1]
         self.head_parameters = self._model.get_input_embeddings().weight.numel()
         self.row_parameters = _active_parameters(self._model, self._config) - self.head_parameters
@@ -73,6 +75,9 @@ class StockNetwork(Network):
         self._ops = ops
         if ops.device.type == "cpu" or ops.int8:
             replace_linears(self._model, ops)
+        if ops.device.type == "cuda":
+            replace_norms(self._model, ops)
+        replace_experts(self._model, ops)
         ops.allocate_cache(2)
         try:
             error = self._error_on_probe()
@@ -83,7 +88,14 @@ class StockNetwork(Network):
             raise refusal(f"batched and chunked, its logits are {error:.1%} off transformers' own")
 
     def runner(self) -> Callable[[Sequence[Span]], Tensor]:
-        return self._forward
+        ops = self._ops
+        if self.recurrent or not isinstance(ops, TorchOperations):
+            return self._forward
+        # Here a pass is a function of the batch's tensors alone, so a GPU can replay it.
+        run = ops.runner(
+            lambda: self._logits(ops.rows.tokens, ops.rows.positions, ops.rows.outputs)
+        )
+        return lambda spans: run(flatten(spans))
 
     def _error_on_probe(self) -> float:
         """In chunks of three, each after a chunk of another sequence."""
@@ -98,16 +110,22 @@ class StockNetwork(Network):
         return float(errors.median())  # in half precision, a few rows may take other experts
 
     def _forward(self, spans: Sequence[Span]) -> Tensor:
-        batch, layers = flatten(spans), count()
+        batch = flatten(spans)
         self._ops.begin(batch)
         self._parts = [(rows, spans[index].state) for index, rows in batch.rows_by_span()]
-        arrays = batch.tokens[None], batch.positions[None], batch.outputs
-        tokens, positions, outputs = (torch.from_numpy(array).to(self._device) for array in arrays)
+        arrays = batch.tokens, batch.positions, batch.outputs
+        return self._logits(*(torch.from_numpy(array).to(self._device) for array in arrays)).float()
+
+    def _logits(self, tokens: Tensor, positions: Tensor, outputs: Tensor) -> Tensor:
+        layers = count()
         hook.current.set(lambda q, k, v, _: hook.paged(self._ops, next(layers), q, k, v))
         result = self._model(
-            tokens, position_ids=positions, use_cache=False, logits_to_keep=outputs
+            tokens[None].long(),
+            position_ids=positions[None].long(),
+            use_cache=False,
+            logits_to_keep=outputs.long(),
         )
-        logits: Tensor = result.logits[0].float()
+        logits: Tensor = result.logits[0]
         return logits
 
     def _by_sequence(

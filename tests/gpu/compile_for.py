@@ -11,6 +11,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from logits import kernel
+from logits.settings import Sampling
 from runtime.architecture import Architecture
 from runtime.batch import Span
 from runtime.checkpoint import RandomWeights
@@ -28,10 +30,10 @@ def main():
     driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0}
     triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target, **driver))
 
-    def compile_only(kernel, *given, warmup, **named):
-        compiled = launch(kernel, *given, warmup=True, **named)
+    def compile_only(function, *given, warmup, **named):
+        compiled = launch(function, *given, warmup=True, **named)
         assert compiled.asm["cubin"]
-        print(kernel.__name__, compiled.metadata.shared)
+        print(function.__name__, compiled.metadata.shared)
 
     JITFunction.run = compile_only
     for heads, rotated, int8 in (
@@ -43,8 +45,14 @@ def main():
             Architecture(geometry, 256, 512, 512, head_norms=rotated), RandomWeights(cpu)
         )
         network.load(ops := CudaOperations(geometry, Precision(torch.bfloat16, int8), cpu))
-        ops.allocate_cache(4)
-        network.runner()([Span([0] * 70, 0, [0, 1, 2], 1), Span([0], 0, [3], 1)])
+        ops.allocate_cache(10)
+        if target.arch == 90:
+            ops._tuning.early, ops._tuning.shared_memory = True, 227 << 10
+        for rows in (1, 70, 300):
+            network.runner()([Span([0] * rows, 0, range(10), 1)])
+            experts, choices = ops.experts(torch.zeros(4, 64, 512), None), torch.zeros(rows).long()
+            ops.routed(torch.zeros(rows, 512).bfloat16(), experts, ops.route(choices, 4), 1)
+    kernel.sample(torch.zeros(1, 150_000), [Sampling(1)], [0.5])
 
 
 if __name__ == "__main__":

@@ -9,12 +9,9 @@ import torch
 
 pytest.importorskip("triton")
 
-from logits.sampler import sample
-from logits.settings import Sampling
 from runtime.architecture import Architecture, read_architecture
 from runtime.batch import Span, flatten
 from runtime.checkpoint import RandomWeights, StoredWeights
-from runtime.cuda import graphs, operations
 from runtime.cuda.operations import CudaOperations
 from runtime.decoder import FusedNetwork
 from runtime.model import Model
@@ -22,18 +19,11 @@ from runtime.operations import Geometry, Heads, Precision
 from runtime.options import ModelOptions
 from runtime.reference import TorchOperations
 from runtime.selfcheck import disagreement
+from runtime.stock.norms import replace_norms
 from tests import families
+from tests.gpu import DEVICE, GPU, needs_gpu
 
-GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if GPU else "cpu")
 FLOAT32 = Precision(torch.float32)
-needs_gpu = pytest.mark.skipif(not GPU, reason="there is no GPU")
-
-
-@pytest.fixture(autouse=True)
-def few_programs(monkeypatch):
-    if not GPU:  # the interpreter runs them one after another
-        monkeypatch.setattr(operations, "PROGRAMS", 8)
 
 
 def attended(ops, spans, qkv):
@@ -57,13 +47,18 @@ def test_attention_matches_the_reference_on_mixed_batches(heads, rotated):
     geometry = Geometry((heads,), torch.rand(heads.size // 2 * rotated))
     both = [kind(geometry, FLOAT32, DEVICE) for kind in (CudaOperations, TorchOperations)]
     for ops in both:
-        ops.allocate_cache(10)
+        ops.allocate_cache(16)
         ops.cache.fill_(torch.nan)
-    pages = [7, 2, 9, 0, 4]
+    pages = [7, 2, 9, 0, 4, 15, 14, 13, 12, 11]
     for spans in (
-        [Span([0] * 140, 0, pages, 0)],
-        [Span([0], 140, pages, 0), Span([0] * 35, 64, [7, 2, 1, 3], 0), Span([0] * 3, 0, [5], 0)],
-        [Span([0], 141, pages, 0)],
+        [Span([0] * 300, 0, pages, 0)],
+        [Span([0], 300, pages, 0), Span([0] * 35, 64, [7, 2, 1, 3], 0), Span([0] * 3, 0, [5], 0)],
+        [Span([0], 301, pages, 0)],
+        [  # a prefix of all three, and a longer one of two
+            Span([0] * 2, 128, [*pages[:4], 6], 0),
+            Span([0], 302, pages, 0),
+            Span([0] * 3, 288, [*pages[:9], 8], 0),
+        ],
     ):
         rows = sum(len(span.tokens) for span in spans)
         qkv = torch.randn(rows, (heads.queries + 2 * heads.kv) * heads.size, device=DEVICE)
@@ -92,7 +87,8 @@ def test_decoder_matches_transformers_with_and_without_padding(name, tmp_path):
     assert families.relative_errors(torch.cat([mixed, last]), wanted).max() < 2e-4
 
 
-def test_int8_linear_matches_the_reference():
+@pytest.mark.parametrize("rows", [3, 40])
+def test_int8_linear_matches_the_reference(rows):
     architecture = Architecture(
         Geometry((Heads(2, 1, 16, 0.25),), torch.rand(8)), 70, 40, 300, mlp_bias=True
     )
@@ -103,8 +99,39 @@ def test_int8_linear_matches_the_reference():
             ops := kind(architecture.geometry, Precision(torch.float32, int8=True), DEVICE)
         )
         ops.allocate_cache(2)
-        results.append(network.runner()([Span(range(40), 0, [0, 1], 2)]))
+        results.append(network.runner()([Span(range(rows), 0, [0, 1], 2)]))
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("rows", [2, 9, 100])
+def test_experts_match_the_reference(rows, int8):
+    torch.manual_seed(0)
+    weights, biases, x = (torch.randn(s, device=DEVICE) for s in [(5, 24, 40), (5, 40), (rows, 24)])
+    choices = torch.tensor([[3, n % 3] for n in range(rows)], device=DEVICE)  # 3 is busy, 4 idle
+    geometry, results = Geometry((Heads(2, 1, 16, 0.25),), torch.rand(8)), []
+    for kind in (CudaOperations, TorchOperations):
+        ops = kind(geometry, Precision(torch.float32, int8), DEVICE)
+        results.append(
+            ops.routed(x, ops.experts(weights.mT, biases), ops.route(choices.flatten(), 5), 2)
+        )
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "epsilon"), [("qwen3_moe", 1), ("gemma3_text", 1), ("gpt_oss", 9)]
+)
+def test_a_stock_norm_is_replaced_only_by_its_equal(name, epsilon, tmp_path):
+    model = families.save_random(families.make_config(name), tmp_path).to(DEVICE)
+    norm, x = model.model.norm, torch.randn(1, 3, model.config.hidden_size, device=DEVICE) / 100
+    geometry = Geometry(
+        (Heads(2, 1, 16, 1),), torch.rand(8), 1, model.config.rms_norm_eps * epsilon
+    )
+    with torch.no_grad():
+        expected = norm(x)
+        replace_norms(norm, CudaOperations(geometry, FLOAT32, DEVICE))
+        torch.testing.assert_close(norm(x), expected)
+    assert ("forward" in vars(norm)) == (epsilon == 1)
 
 
 def test_the_check_at_start_passes_in_half_precision():
@@ -115,24 +142,6 @@ def test_the_check_at_start_passes_in_half_precision():
     assert disagreement(lambda own: CudaOperations(own, precision, DEVICE), geometry, True) is None
 
 
-def test_static_buffers_keep_their_addresses_and_forget_the_last_batch():
-    static = graphs.StaticBatch(4, DEVICE)
-    addresses = static.tokens.data_ptr(), static.tiles.data_ptr(), static.page_tables.data_ptr()
-    static.fill(flatten([Span(range(1, 10), 30, [3, 1], 9)]))
-    small = flatten([Span([5, 6], 0, [2], 1), Span([7], 33, [0, 1], 1)])
-    static.fill(small)
-    assert static.size_for(small) == 4
-    assert static.tokens[:5].tolist() == [7, 5, 6, 0, 0]
-    assert static.slots[:5].tolist() == [33, 64, 65, -1, -1]
-    assert static.tiles[:4].tolist() == [[0, 1, 1], [1, 1, 0], [2, 1, 0], [3, 1, 0]]
-    assert addresses == (
-        static.tokens.data_ptr(),
-        static.tiles.data_ptr(),
-        static.page_tables.data_ptr(),
-    )
-    assert static.size_for(flatten([Span(range(33), 0, [0, 1], 1)])) is None
-
-
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
     environment = os.environ | {"TRITON_INTERPRET": "0"}
@@ -140,7 +149,16 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     shared = {line.split()[0]: int(line.split()[1]) for line in sorted(result.stdout.splitlines())}
-    assert set(shared) == {"norm", "gate", "rotate_and_store", "int8_linear", "attend", "combine"}
+    assert set(shared) == {
+        "norm",
+        "gate",
+        "rotate_and_store",
+        "product",
+        "route",
+        "attend",
+        "combine",
+        "_sample",
+    }
     assert (
         max(int(line.split()[1]) for line in result.stdout.splitlines())
         <= {80: 99, 90: 227}[capability] * 1024
@@ -161,13 +179,32 @@ def test_each_family_on_the_gpu(name, tmp_path, caplog):
 
 
 @needs_gpu
-def test_sampling_on_the_gpu_agrees_with_the_cpu():
-    logits = 4 * torch.randn(4, 5000, generator=torch.Generator().manual_seed(0))
-    settings = [
-        Sampling(1, 0),
-        Sampling(1),
-        Sampling(1, top_k=40),
-        Sampling(1, top_p=0.9, min_p=0.01),
-    ]
-    draws = [0.1, 0.4, 0.6, 0.9]
-    assert sample(logits.cuda(), settings, draws) == sample(logits.clone(), settings, draws)
+@pytest.mark.parametrize("name", [*families.FUSED, *families.STOCK])
+def test_each_family_replays_graphs_in_bfloat16(name, tmp_path, caplog):
+    reference = families.save_random(families.make_config(name), tmp_path)
+    model = Model(ModelOptions(tmp_path, "cuda", "bfloat16", kv_cache_memory=64 << 20))
+    texts = [families.random_tokens(count, count) for count in (200, 9)]
+    for ours, text in zip(families.paged_logits(model, texts, [41, 1, 1, 2]), texts, strict=True):
+        errors = families.relative_errors(ours, families.expected_logits(reference, text))
+        assert errors.median() < 0.06
+    assert not [record for record in caplog.records if record.name == "reins"]
+
+
+@needs_gpu
+def test_the_engine_says_on_the_gpu_what_transformers_does(tmp_path):
+    pytest.importorskip("llguidance")
+    from tests.test_engine import Engine, assert_matches, make, request, run, varied_requests
+
+    reference, model, plain = make(tmp_path, device="cuda", drafting=False)
+    shared = families.random_tokens(200, 0)
+
+    def requests():
+        return [*varied_requests(), *(request(6 + n, [*shared, n]) for n in range(5))]
+
+    expected, engine = run(plain, *requests()), Engine(model, plain._vocabulary)
+    for _ in range(2):  # the second time, its earlier replies are there to draft from
+        for own, ours, theirs in zip(requests(), run(engine, *requests()), expected, strict=True):
+            assert ours.tokens == theirs.tokens
+            if own.id > 5:
+                assert_matches(reference, own.prompt, ours)
+    assert engine.stats.drafts_accepted > 100

@@ -1,0 +1,74 @@
+"""How much work each program of a kernel gets. The figures were tuned on an H100."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from runtime.operations import Geometry, Matrix
+
+FEW_ROWS = 16  # up to this, our product beats cuBLAS's
+
+
+class Blocks(NamedTuple):
+    sizes: tuple[int, ...]
+    warps: int
+    stages: int  # of loads in flight, each with a buffer in shared memory
+
+
+def block_for(size: int) -> int:
+    return max(16, 1 << (size - 1).bit_length())
+
+
+class Tuning:
+    def __init__(self, geometry: Geometry, dtype: torch.dtype, device: torch.device) -> None:
+        self._processors, self.shared_memory, self.early = 4, 99 << 10, False  # the interpreter's
+        if device.type == "cuda":
+            gpu: Any = torch.cuda.get_device_properties(device)
+            self._processors = gpu.multi_processor_count
+            self.shared_memory = gpu.shared_memory_per_block_optin
+            self.early = gpu.major >= 9  # a kernel can start while the one before it runs
+        self._itemsize = dtype.itemsize
+        self._group = max(heads.group for heads in geometry.layers)
+        self._head_bytes = block_for(max(heads.size for heads in geometry.layers)) * dtype.itemsize
+        # Of attention: a program for each tile and kv head, and two of those on each processor.
+        self.tiles = max(1, 2 * self._processors // min(heads.kv for heads in geometry.layers))
+
+    def tile_height(self, rows: int) -> int:
+        return self.attention(rows).sizes[0] // self._group
+
+    def attention(self, rows: int) -> Blocks:
+        """Queries and keys. Heads of over 256 bytes get fewer of each, to fit in shared memory."""
+        if rows * self._group <= 16:
+            queries, keys, stages = 16, 64, 2
+        else:
+            queries, keys, stages = (64, 32, 5) if rows <= 256 else (128, 64, 3)
+        queries = max(block_for(self._group), min(queries, 32768 // self._head_bytes))
+        return Blocks((queries, max(16, keys // max(1, self._head_bytes // 256))), 4, stages)
+
+    def product(self, rows: int, matrix: Matrix) -> Blocks | None:
+        """Rows, columns and depth; or nothing, where cuBLAS is faster."""
+        if matrix.scales is None:
+            if rows > FEW_ROWS:
+                return None
+            wide = matrix.outputs >= 16 * self._processors
+            tuned = Blocks((16, 64, 256), 4, 5) if wide else Blocks((16, 16, 512), 2, 5)
+        elif rows <= 32:
+            tuned = Blocks((16, 32, 256), 4, 5)
+        else:
+            tuned = Blocks((64, 64, 128), 4, 4) if rows <= 256 else Blocks((256, 128, 64), 8, 3)
+        return self._fitted(tuned, matrix)
+
+    def routed(self, rows: int, matrix: Matrix) -> Blocks:
+        """The same, for experts that each get about this many rows."""
+        if rows <= 8:
+            return self._fitted(Blocks((16, 32, 256), 4, 4), matrix)
+        tuned = Blocks((64, 128, 64), 4, 4) if rows <= 64 else Blocks((128, 128, 64), 8, 3)
+        return self._fitted(tuned, matrix)
+
+    def _fitted(self, tuned: Blocks, matrix: Matrix) -> Blocks:
+        height, columns, depth = tuned.sizes
+        depth = depth * 2 // self._itemsize
+        buffers = (tuned.stages - 1) * (height * self._itemsize + columns * matrix.weight.itemsize)
+        while depth * buffers > self.shared_memory:
+            depth //= 2
+        return tuned._replace(sizes=(height, columns, depth))

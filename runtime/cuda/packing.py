@@ -1,0 +1,68 @@
+"""A batch as one array of int32, so that it reaches the GPU in one copy.
+
+Where each part lies depends only on the `Shape`, so a graph can be captured over a fixed buffer.
+"""
+
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runtime.batch import Batch
+from runtime.cuda.tiles import Tiling
+
+ALIGNMENT = 4  # elements; Triton compiles a kernel again for a pointer that is not on 16 bytes
+
+
+class Shape(NamedTuple):
+    """What a pass has room for."""
+
+    rows: int
+    outputs: int
+    parts: int
+
+
+class Sections(NamedTuple):
+    tokens: Any
+    positions: Any
+    slots: Any
+    outputs: Any
+    first_parts: Any
+    work: Any  # see `attention.attend`
+
+
+def sections(packed: Any, shape: Shape) -> Sections:
+    """Views of an array or a tensor."""
+    sizes = _sizes(shape)
+    *starts, end = _starts(sizes)
+    fixed = (packed[start : start + size] for start, size in zip(starts, sizes, strict=True))
+    return Sections._make([*fixed, packed[end:]])
+
+
+def blank(shape: Shape, work: int = 1) -> np.ndarray:
+    """All padding: rows with token 0 at position 0, which store nothing and are in no tile."""
+    packed = np.zeros(_starts(_sizes(shape))[-1] + work, np.int32)
+    sections(packed, shape).slots[:] = -1
+    return packed
+
+
+def pack(batch: Batch, tiling: Tiling, shape: Shape) -> np.ndarray:
+    rows, tables_start = len(batch.tokens), 1 + tiling.tiles.size
+    packed = blank(shape, tables_start + batch.page_tables.size)
+    own = sections(packed, shape)
+    own.tokens[:rows], own.positions[:rows] = batch.tokens, batch.positions
+    own.slots[:rows], own.outputs[: len(batch.outputs)] = batch.slots, batch.outputs
+    own.first_parts[1 : rows + 1] = tiling.parts
+    own.first_parts[:] = own.first_parts.cumsum()
+    own.work[0], own.work[1:tables_start] = len(tiling.tiles), tiling.tiles.ravel()
+    own.work[6:tables_start:6] = tables_start + tiling.tiles[:, 5] * batch.page_tables.shape[1]
+    own.work[tables_start:] = batch.page_tables.ravel()
+    return packed
+
+
+def _sizes(shape: Shape) -> tuple[int, ...]:
+    return shape.rows, shape.rows, shape.rows, shape.outputs, shape.rows + 1
+
+
+def _starts(sizes: tuple[int, ...]) -> list[int]:
+    return list(accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
