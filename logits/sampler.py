@@ -20,6 +20,7 @@ from logits.settings import NO_TOKEN, Sampling
 log = logging.getLogger("reins")
 
 FIRST_NUCLEUS = 64
+BLOCK = 64
 
 Sampler = Callable[[Tensor, Sequence[Sampling], Sequence[float]], list[int]]
 
@@ -30,7 +31,7 @@ def uniform(*key: int) -> float:
 
 
 def sample(logits: Tensor, settings: Sequence[Sampling], draws: Sequence[float]) -> list[int]:
-    """`logits` is [rows, vocabulary]; `draws` holds a number in [0, 1) for each row."""
+    """`logits` is [rows, vocabulary], and may be overwritten. Each row's draw is in [0, 1)."""
     return _sampler(logits.device, logits.shape[1])(logits, settings, draws)
 
 
@@ -61,15 +62,32 @@ def _sample(logits: Tensor, settings: Sequence[Sampling], draws: Sequence[float]
     for top_k, rows in groups.items():
         part = logits if len(groups) == 1 else take(logits, rows)
         if top_k == 1:
-            top, chosen = part.max(dim=-1)
+            top, chosen = _first_largest(part)
         else:
             narrowed = 0 < top_k < part.shape[1]
-            part, ids = part.topk(top_k) if narrowed else (part, None)
+            part, ids = _largest(part, top_k) if narrowed else (part, None)
             top = part.amax(dim=-1)
-            chosen = _draw(part - top[:, None], [(settings[r], draws[r]) for r in rows])
+            chosen = _draw(part.sub_(top[:, None]), [(settings[r], draws[r]) for r in rows])
             chosen = (chosen if ids is None else ids.gather(1, chosen))[:, 0]
         tokens[upload(rows, logits)] = chosen.where(top.isfinite(), NO_TOKEN)
     return tokens.tolist()
+
+
+def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """As `topk`. They all lie in the blocks with the highest maxima."""
+    blocks = _blocks(values)
+    if blocks.shape[2] == 1 or blocks.shape[1] < 4 * count:
+        return values.topk(count)
+    best = blocks.amax(dim=2).topk(count).indices
+    top, at = blocks[torch.arange(len(best))[:, None], best].flatten(1).topk(count)
+    return top, best.gather(1, at // BLOCK) * BLOCK + at % BLOCK
+
+
+def _first_largest(values: Tensor) -> tuple[Tensor, Tensor]:
+    if not values.is_cpu:
+        return values.max(dim=-1)
+    at = torch.from_numpy(values.numpy().argmax(axis=1))  # ten times as fast as torch's
+    return values.gather(1, at[:, None])[:, 0], at
 
 
 def _draw(logits: Tensor, rows: list[tuple[Sampling, float]]) -> Tensor:
@@ -83,18 +101,35 @@ def _draw(logits: Tensor, rows: list[tuple[Sampling, float]]) -> Tensor:
         floor = floor.maximum(_nucleus_floor(weights, top_p))
     if any(own.top_p < 1 or own.min_p > 0 for own, _ in rows):
         weights.masked_fill_(weights < floor.float(), 0)
-    totals = weights.cumsum(dim=-1, dtype=torch.float64)
-    chosen = torch.searchsorted(totals, draw * totals[:, -1:], right=True)
-    return chosen.clamp_(max=weights.shape[1] - 1)
+    blocks = _blocks(weights)
+    chosen, rest = _pick(blocks.sum(dim=2), draw)
+    if blocks.shape[2] == 1:
+        return chosen
+    return chosen * BLOCK + _pick(blocks[torch.arange(len(chosen)), chosen[:, 0]], rest)[0]
+
+
+def _blocks(values: Tensor) -> Tensor:
+    """Torch reduces a long row much faster than it scans or sorts one."""
+    size = values.shape[1]
+    return values.unflatten(1, (-1, 1 if size % BLOCK or size < BLOCK**2 else BLOCK))
+
+
+def _pick(weights: Tensor, draw: Tensor) -> tuple[Tensor, Tensor]:
+    """With the weights laid end to end: which holds a draw, and how far through it that is."""
+    ends = weights.cumsum(dim=-1, dtype=torch.float64)
+    point = draw.clamp(0, 1 - 1e-15) * ends[:, -1:]
+    chosen = torch.searchsorted(ends, point, right=True).clamp_(max=weights.shape[1] - 1)
+    return chosen, 1 - (ends.gather(1, chosen) - point) / weights.gather(1, chosen)
 
 
 def _nucleus_floor(weights: Tensor, top_p: Tensor) -> Tensor:
     """The smallest weight in each row's nucleus. Sorts only as much of a row as that needs."""
-    wanted = (top_p * weights.sum(dim=-1, keepdim=True, dtype=torch.float64)).where(top_p < 1, 0)
+    total = _blocks(weights).sum(dim=2).sum(dim=-1, keepdim=True, dtype=torch.float64)
+    wanted = (top_p * total).where(top_p < 1, 0)
     size = weights.shape[1]
     count = min(FIRST_NUCLEUS, size)
     while True:
-        top = weights.topk(count).values
+        top = _largest(weights, count)[0]
         inside = (top.cumsum(dim=-1, dtype=torch.float64) < wanted).sum(dim=-1, keepdim=True)
         if count == size or inside.max() < count:
             return top.gather(1, inside.clamp_(max=count - 1)).double().where(top_p < 1, 0)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from logits.cycles import CycleWatch
-from logits.sampler import sample, uniform
+from logits.sampler import _largest, sample, uniform
 from logits.settings import NO_TOKEN, Sampling
 
 SETTINGS = st.builds(
@@ -20,8 +20,8 @@ SETTINGS = st.builds(
 )
 
 
-def random_logits(seed, rows=1):
-    return torch.randn(rows, 700, generator=torch.Generator().manual_seed(seed))
+def random_logits(seed, rows=1, size=700):
+    return torch.randn(rows, size, generator=torch.Generator().manual_seed(seed))
 
 
 def expected_shares(logits, settings):
@@ -35,15 +35,15 @@ def expected_shares(logits, settings):
     return expected.softmax(-1)[0]
 
 
-@given(SETTINGS, st.integers(0, 99))
-def test_the_distribution_is_the_one_that_transformers_defines(settings, seed):
-    logits = random_logits(seed)
+@given(SETTINGS, st.integers(0, 99), st.sampled_from([700, 700, 4096]))
+def test_the_distribution_is_the_one_that_transformers_defines(settings, seed, size):
+    logits = random_logits(seed, size=size) * (1 if size == 700 else 3)
     # Evenly spaced draws give each token its share, to within one draw.
     count = 4000
     tokens = sample(
         logits.repeat(count, 1), [settings] * count, [(i + 0.5) / count for i in range(count)]
     )
-    shares = torch.bincount(torch.tensor(tokens), minlength=700) / count
+    shares = torch.bincount(torch.tensor(tokens), minlength=size) / count
     assert (shares - expected_shares(logits, settings)).abs().max() < 1.1 / count
 
 
@@ -60,6 +60,14 @@ def test_a_row_does_not_depend_on_its_batch(settings, seed):
     assert sample(logits, settings, draws) == alone
 
 
+@given(st.sampled_from([2, 40, 300]), st.integers(0, 99))
+def test_the_top_k_of_a_long_row_are_exact(count, seed):
+    logits = torch.randn(3, 49152, generator=torch.Generator().manual_seed(seed))
+    logits[1, 640:700] += 9  # many in one block
+    logits[2, 7] = torch.nan
+    torch.testing.assert_close(_largest(logits, count), tuple(logits.topk(count)), equal_nan=True)
+
+
 def test_draws_are_uniform():
     counts = Counter(int(10 * uniform(7, position)) for position in range(20_000))
     assert all(abs(count - 2000) < 150 for count in counts.values())
@@ -68,8 +76,9 @@ def test_draws_are_uniform():
 @pytest.mark.parametrize(
     "settings", [Sampling(1, 0), Sampling(1), Sampling(1, top_k=5), Sampling(1, top_p=0.5)]
 )
-def test_a_row_with_nan_or_nothing_finite_fails_alone(settings):
-    logits = random_logits(0, 3)
+@pytest.mark.parametrize("size", [700, 4096])
+def test_a_row_with_nan_or_nothing_finite_fails_alone(settings, size):
+    logits = random_logits(0, 3, size)
     logits[0, 5], logits[1] = torch.nan, -torch.inf
     first, second, third = sample(logits, [settings] * 3, [0.5] * 3)
     assert (first, second) == (NO_TOKEN, NO_TOKEN)
