@@ -109,7 +109,10 @@ class Drafter:
 
     def _search(self, tail: str) -> Match | None:
         sources = self._prediction, self._written, self._prompt, self._replies.of(self._tenant)
-        return longest_match(tail[-LONGEST_MATCH:], sources)
+        match = longest_match(tail[-LONGEST_MATCH:], sources)
+        return (
+            match._replace(restart=match.at) if match and match.source is self._written else match
+        )
 
     def _chance(self, length: int) -> float:
         return self._own.chance(length, self._common.chance(length, prior=length / (length + 3)))

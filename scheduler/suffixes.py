@@ -23,6 +23,7 @@ class Match(NamedTuple):
     source: str
     at: int
     length: int
+    restart: int | None = None  # in the reply itself, what follows the end is this copy again
 
     @property
     def guess(self) -> int | None:
@@ -30,7 +31,8 @@ class Match(NamedTuple):
         return ord(following) if following not in ("", BREAK) else None
 
     def advanced(self) -> "Match":
-        return Match(self.source, self.at + 1, self.length + 1)
+        at = self.restart if self.restart and self.at + 1 == len(self.source) else self.at + 1
+        return Match(self.source, at, self.length + 1, self.restart)
 
 
 def longest_match(tail: str, sources: Iterable[str]) -> Match | None:

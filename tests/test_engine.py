@@ -2,11 +2,12 @@
 
 import random
 from itertools import chain
+from pathlib import Path
 
 import pytest
 import torch
 
-from logits import choice
+from logits import choice, processors
 from logits.guide import Grammars
 from parsers.events import fold
 from parsers.formats import FORMATS
@@ -183,3 +184,21 @@ def test_a_processor_that_raises_fails_one_request(tmp_path, monkeypatch):
     monkeypatch.setattr(choice, "CHAIN", (fussy,))
     results = run(make(tmp_path)[2], request(0, [3]), request(1, [4]), request(2, [5]))
     assert [type(result.end) for result in results] == [Finish, Failure, Finish]
+
+
+@pytest.mark.parametrize("overlapped", [False, True])
+def test_the_documented_processor_acts_in_the_middle_of_a_draft(overlapped, tmp_path, monkeypatch):
+    page, names = Path(__file__).parents[1] / "docs/steering.md", dict(vars(processors))
+    exec(page.read_text().rpartition("```python")[2].partition("```")[0], names)
+    monkeypatch.setattr(choice, "CHAIN", (*choice.CHAIN, names["shorter_thoughts"]))
+    tokenizer = byte_tokenizer(["<think>", "</think>"])
+    _, model, _ = make(tmp_path)
+    model.asynchronous, forward = overlapped, model.forward
+    # Token 40 leads by 0.101, and the processor gives the closer 0.002 more with each token.
+    model.forward = lambda spans: forward(spans).zero_().index_fill_(1, torch.tensor(40), 0.101)
+    engine = Engine(model, Vocabulary(tokenizer.to_str(), families.VOCAB, [256], FORMATS["hermes"]))
+    engine._costs.observe = lambda *_: None
+    engine._costs.floor, engine._costs.per_row = 1.0, 1e-3
+    (result,) = run(engine, request(0, [40] * 9, 60, phase=Phase.THINKING))
+    assert result.tokens == [40] * 51 + [tokenizer.token_to_id("</think>")] + [40] * 8
+    assert engine.stats.drafts_accepted > 40
