@@ -32,6 +32,10 @@ class SchemaError(ValueError):
     """A schema is invalid, or asks for what cannot be enforced. It is the request's fault."""
 
 
+class AnswerSchemaError(SchemaError):
+    """The schema is the answer's, and not a tool's."""
+
+
 @dataclass(frozen=True)
 class Tool:
     name: str

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from parsers.grammar.frames import Demands
 from parsers.grammar.reply import reply_grammar
 from parsers.markers import MarkerTokens
-from parsers.schemas import SchemaError
+from parsers.schemas import AnswerSchemaError, SchemaError
 from scheduler.messages import Mode, Ready, Reins, Request, Sampling
 from server.conversation import Conversation
 from server.errors import ApiError, too_long
@@ -59,9 +59,8 @@ class Preparer:
                     self._format, self._markers, self._special, prompt.phase, demands
                 )
             except SchemaError as error:
-                raise ApiError(
-                    str(error), "tools" if "tool `" in str(error) else "response_format"
-                ) from error
+                field = "response_format" if isinstance(error, AnswerSchemaError) else "tools"
+                raise ApiError(str(error), field) from error
         return self._requests(
             prompt.tokens,
             asked,

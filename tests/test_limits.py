@@ -152,3 +152,13 @@ def test_a_schema_that_expands_without_bound_is_refused(server):
     bomb = {"allOf": [{"anyOf": [{"minLength": 1}, {"maxLength": 9}]}] * 40}
     response = server.post(CHAT, **HELLO, tools=[function("f", {"a": bomb})])
     assert (response.status_code, "expand" in response.text) == (400, True)
+
+
+def test_a_body_that_never_ends_is_refused(hermes_model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("from server import limits; limits.BODY_SECONDS = 1")
+    with (
+        Server(hermes_model, env={"PYTHONPATH": str(tmp_path)}) as server,
+        socket.create_connection(("127.0.0.1", server.port), timeout=30) as client,
+    ):
+        client.sendall(f"POST {CHAT} HTTP/1.1\r\nContent-Length: 99\r\n\r\n{{".encode())
+        assert client.recv(100).startswith(b"HTTP/1.1 408")

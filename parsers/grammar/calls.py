@@ -32,14 +32,14 @@ def relaxer(strict: bool) -> Relax:
 
 
 @contextmanager
-def about(subject: str) -> Iterator[None]:
+def about(subject: str, kind: type[SchemaError] = SchemaError) -> Iterator[None]:
     """Says whose schema an error is about."""
     try:
         yield
     except SchemaError as error:
-        raise SchemaError(f"{subject}: {error}.") from error
+        raise kind(f"{subject}: {error}.") from error
     except RecursionError as error:
-        raise SchemaError(f"{subject}: it refers to itself without end.") from error
+        raise kind(f"{subject}: it refers to itself without end.") from error
 
 
 def _closed(plain: Plain) -> Plain:

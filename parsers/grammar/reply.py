@@ -8,7 +8,7 @@ from parsers.grammar.frames import Demands, FrameGrammar
 from parsers.grammar.lark import ANYTHING, Lark
 from parsers.grammar.values import Order, ValueGrammar
 from parsers.markers import SEAL, MarkerTokens
-from parsers.schemas import SchemaError
+from parsers.schemas import AnswerSchemaError, SchemaError
 from parsers.shapes import JSON, Format, Slot
 from parsers.transitions import Phase, transitions
 
@@ -133,7 +133,7 @@ class _ReplyGrammar:
     def _json(self) -> str:
         schema, strict = self._demands.answer, self._demands.strict_answer
         order = Order.SCHEMA if strict else Order.SCHEMA_IF_ALL_REQUIRED
-        with about("The schema of the response format"):
+        with about("The schema of the response format", AnswerSchemaError):
             value = ValueGrammar(self._lark, schema, JSON, order, relaxer(strict)).value(schema)
             if value is None:
                 raise SchemaError("no value can fit it")
