@@ -68,6 +68,10 @@ class Model:
         """Logits in float32, [outputs, vocabulary]. The next pass may overwrite them."""
         return self._run(spans)
 
+    def wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
     def copy_page(self, source: int, target: int) -> None:
         if self._cache is not None:
             self._cache[target] = self._cache[source]

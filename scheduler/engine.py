@@ -20,7 +20,7 @@ from runtime.model import Model
 from scheduler.costs import StepCosts
 from scheduler.drafts import Drafter, Guess, Tally, worthwhile
 from scheduler.messages import Failure, Request, Stats, Update
-from scheduler.pages import PagePool
+from scheduler.pages import PagePool, pages_for
 from scheduler.planner import Plan, Planner
 from scheduler.reply import Reply
 from scheduler.sequence import Sequence
@@ -123,13 +123,13 @@ class Engine:
             self._planner.advance(sequence, count)
             if not sequence.pending:
                 walks.append(_Walk(job, row - len(draft) - 1, draft))
-        timed = bool(walks) or not self._model.asynchronous  # else nothing waits for the GPU
+        if not walks:  # or a long prompt's steps would queue up on a GPU, ahead of any arrival
+            self._model.wait()
         chooser = Chooser(logits, look_ahead=self._model.asynchronous)
         while walks:
             walks = self._sample(chooser, logits, walks)
-        if timed:
-            work = sum(self._costs.work(s.start, len(s.tokens), s.outputs) for s in spans)
-            self._costs.observe(work, time.perf_counter() - started)
+        work = sum(self._costs.work(s.start, len(s.tokens), s.outputs) for s in spans)
+        self._costs.observe(work, time.perf_counter() - started)
 
     def _span(self, sequence: Sequence, count: int, draft: list[int]) -> Span:
         start = sequence.computed
@@ -238,11 +238,11 @@ def _measure(model: Model) -> StepCosts:
 
     def seconds(rows: int) -> float:
         started = time.perf_counter()
-        logits = model.forward([Span([0] * rows, 0, [0], 1, model.new_state())])
+        logits = model.forward([Span([0] * rows, 0, [0] * pages_for(rows), 1, model.new_state())])
         sample(logits, [Sampling(1, temperature=0)], [0.0])
         return time.perf_counter() - started
 
     seconds(1)
-    floor = seconds(1)
-    # If a page of rows is still bound by memory, this errs high and the first prompt corrects it.
-    return StepCosts(model.attention_cost, model.output_cost, floor, seconds(PAGE_SIZE) / PAGE_SIZE)
+    floor, rows = seconds(1), min(model.limits.rows // 12, model.max_length)
+    # If that many rows are still bound by memory, this errs high and the first prompts correct it.
+    return StepCosts(model.attention_cost, model.output_cost, floor, seconds(rows) / rows)

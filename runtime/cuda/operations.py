@@ -95,19 +95,9 @@ class CudaOperations(TorchOperations):
             num_stages=blocks.stages,
         )
         part_block, head_block = (32, 1) if rows <= FEW_ROWS else (4, 8)
-        self._launch(
-            attention.combine,
-            (rows, _count(heads.queries, head_block)),
-            *(
-                *parts,
-                out,
-                heads.queries,
-                heads.size,
-                part_block,
-                head_block,
-                block_for(heads.size),
-            ),
-        )
+        grid = rows, _count(heads.queries, head_block)
+        sizes = heads.queries, heads.size, part_block, head_block, block_for(heads.size)
+        self._launch(attention.combine, grid, *parts, out, *sizes)
         return out
 
     def experts(self, weights: Tensor, biases: Tensor | None) -> Matrix:
@@ -159,25 +149,14 @@ class CudaOperations(TorchOperations):
         routes: Tensor | None = None,
     ) -> Tensor:
         """It is gated if `out` is half as wide as the matrix."""
-        (rows, width), experts = out.shape, 1 if routes is None else len(routes)
+        rows, width, (height, columns, _) = len(out), matrix.outputs, blocks.sizes
+        # An expert's programs loop if it has more than its share of the rows.
+        experts = 1 if routes is None else len(routes)
         self._launch(
             linear.product,
-            # An expert's programs loop if it has more than its share of the rows.
-            (
-                _count(rows, experts * blocks.sizes[0]),
-                _count(matrix.outputs, blocks.sizes[1]),
-                experts,
-            ),
-            *(x, matrix.weight, matrix.scales, matrix.bias, out, routes),
-            *(
-                rows,
-                matrix.outputs,
-                x.shape[1],
-                rows // max(1, len(x)),
-                width < matrix.outputs,
-                add,
-            ),
-            *blocks.sizes,
+            (_count(rows, experts * height), _count(width, columns), experts),
+            *(x, matrix.weight, matrix.scales, matrix.bias, out, routes, rows, width, x.shape[1]),
+            *(rows // max(1, len(x)), out.shape[1] < width, add, *blocks.sizes),
             num_warps=blocks.warps,
             num_stages=blocks.stages,
         )

@@ -179,14 +179,18 @@ def test_each_family_on_the_gpu(name, tmp_path, caplog):
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", [*families.FUSED, *families.STOCK])
-def test_each_family_replays_graphs_in_bfloat16(name, tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("name", "int8"),
+    [(name, False) for name in (*families.FUSED, *families.STOCK)]
+    + [("qwen3", True), ("qwen3_moe", True)],
+)
+def test_each_family_replays_graphs_in_bfloat16(name, int8, tmp_path, caplog):
     reference = families.save_random(families.make_config(name), tmp_path)
-    model = Model(ModelOptions(tmp_path, "cuda", "bfloat16", kv_cache_memory=64 << 20))
+    model = Model(ModelOptions(tmp_path, "cuda", "bfloat16", kv_cache_memory=64 << 20, int8=int8))
     texts = [families.random_tokens(count, count) for count in (200, 9)]
     for ours, text in zip(families.paged_logits(model, texts, [41, 1, 1, 2]), texts, strict=True):
         errors = families.relative_errors(ours, families.expected_logits(reference, text))
-        assert errors.median() < 0.06
+        assert errors.median() < (0.1 if int8 else 0.06)
     assert not [record for record in caplog.records if record.name == "reins"]
 
 
