@@ -7,8 +7,6 @@ step is all in `work`, so that a graph can replay the launch.
 import triton
 import triton.language as tl
 
-from runtime.cuda.kernels import await_inputs
-
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)
 
@@ -35,9 +33,7 @@ def attend(
     QUERY_BLOCK: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
     SIZE_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
     kv_head, query = tl.program_id(0), tl.arange(0, QUERY_BLOCK)
     at, head = tl.arange(0, SIZE_BLOCK)[None, :], kv_head * GROUP + query % GROUP
     for index in range(tl.program_id(1), tl.load(work), tl.num_programs(1)):
@@ -111,10 +107,8 @@ def combine(
     PART_BLOCK: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     SIZE_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """Some heads of one row. A padding row has no parts, and becomes zeros."""
-    await_inputs(EARLY)
     row, at = tl.program_id(0), tl.arange(0, SIZE_BLOCK)
     head = tl.minimum(tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), HEADS - 1)
     first, last = tl.load(first_parts + row), tl.load(first_parts + row + 1)

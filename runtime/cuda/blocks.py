@@ -21,12 +21,11 @@ def block_for(size: int) -> int:
 
 class Tuning:
     def __init__(self, geometry: Geometry, dtype: torch.dtype, device: torch.device) -> None:
-        self._processors, self.shared_memory, self.early = 4, 99 << 10, False  # the interpreter's
+        self._processors, self.shared_memory = 4, 99 << 10  # the interpreter's
         if device.type == "cuda":
             gpu: Any = torch.cuda.get_device_properties(device)
             self._processors = gpu.multi_processor_count
             self.shared_memory = gpu.shared_memory_per_block_optin
-            self.early = gpu.major >= 9  # a kernel can start while the one before it runs
         self._itemsize = dtype.itemsize
         self._group = max(heads.group for heads in geometry.layers)
         self._head_bytes = block_for(max(heads.size for heads in geometry.layers)) * dtype.itemsize
@@ -51,7 +50,7 @@ class Tuning:
             if rows > FEW_ROWS:
                 return None
             wide = matrix.outputs >= 16 * self._processors
-            tuned = Blocks((16, 64, 256), 4, 5) if wide else Blocks((16, 16, 512), 2, 5)
+            tuned = Blocks((16, 32, 256), 4, 4) if wide else Blocks((16, 16, 512), 2, 5)
         elif rows <= 32:
             tuned = Blocks((16, 32, 256), 4, 5)
         else:

@@ -2,17 +2,6 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-
-
-@triton.jit
-def await_inputs(EARLY: tl.constexpr) -> None:
-    """An EARLY kernel is started while the one before it runs, and must call this before it reads
-    or writes an activation.
-    """
-    if EARLY:
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 @triton.jit
@@ -23,11 +12,9 @@ def norm(
     epsilon: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     at = tl.arange(0, BLOCK)
     scales = tl.load(weight + at, at < WIDTH, 0).to(tl.float32)
-    await_inputs(EARLY)
     row = tl.program_id(0).to(tl.int64) * WIDTH + at
     x = tl.load(source + row, at < WIDTH, 0).to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon)
@@ -40,9 +27,7 @@ def gate(
     target: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
     row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gates = tl.load(source + 2 * row * WIDTH + at, at < WIDTH, 0).to(tl.float32)
     ups = tl.load(source + (2 * row + 1) * WIDTH + at, at < WIDTH, 0).to(tl.float32)
@@ -66,10 +51,8 @@ def rotate_and_store(
     SIZE: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """Some heads of one row: queries, then keys, then values. A slot of -1 is padding."""
-    await_inputs(EARLY)
     row, half = tl.program_id(0).to(tl.int64), SIZE // 2
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     at = tl.arange(0, HALF_BLOCK)[None, :]

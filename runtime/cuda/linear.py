@@ -3,8 +3,6 @@
 import triton
 import triton.language as tl
 
-from runtime.cuda.kernels import await_inputs
-
 
 @triton.jit(do_not_specialize=["rows"])
 def product(
@@ -23,9 +21,7 @@ def product(
     ROW_BLOCK: tl.constexpr,
     COLUMN_BLOCK: tl.constexpr,
     DEPTH_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
     column = tl.minimum(tl.program_id(1) * COLUMN_BLOCK + tl.arange(0, COLUMN_BLOCK), width - 1)
     if GATED:  # each gate is taken beside the column that it multiplies
         width //= 2
@@ -71,10 +67,8 @@ def route(
     count: tl.tensor,
     EXPERTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """A program for each expert; or if rows are fewer, for each row that is its expert's first."""
-    await_inputs(EARLY)
     program, by_row = tl.program_id(0), count < EXPERTS
     expert = tl.load(choices + program, by_row, program).to(tl.int32)
     own, taken, first = routes + program * (count + 2), 0, count

@@ -19,6 +19,11 @@ def _count(size: int, block: int) -> int:
     return -(-size // block)
 
 
+def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int) -> None:
+    if all(grid):
+        kernel[grid](*arguments, **options)
+
+
 class CudaOperations(TorchOperations):
     def __init__(self, geometry: Geometry, precision: Precision, device: torch.device) -> None:
         super().__init__(geometry, precision, device)
@@ -49,7 +54,7 @@ class CudaOperations(TorchOperations):
         normed, width = torch.empty_like(hidden), len(weight)
         warps = min(8, _count(block_for(width), 256))
         arguments = hidden, weight, normed, self.geometry.norm_epsilon, width, block_for(width)
-        self._launch(kernels.norm, (len(hidden),), *arguments, num_warps=warps)
+        _launch(kernels.norm, (len(hidden),), *arguments, num_warps=warps)
         return normed
 
     def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
@@ -64,14 +69,14 @@ class CudaOperations(TorchOperations):
         if blocks := self._tuning.product(len(x), matrix):
             return self._product(x, matrix, inner, blocks)
         grid = len(x), _count(width, block)
-        self._launch(kernels.gate, grid, self.linear(x, matrix), inner, width, block)
+        _launch(kernels.gate, grid, self.linear(x, matrix), inner, width, block)
         return inner
 
     def rotate_and_store(self, qkv: Tensor, layer: int, head_norms: Tensor | None) -> Tensor:
         heads, rows, block = self.geometry.layers[layer], self.rows, 8
         queries = qkv.new_empty(len(qkv), heads.queries * heads.size)
         rotation = (rows.cos, rows.sin) if rows.cos.numel() else (None, None)
-        self._launch(
+        _launch(
             kernels.rotate_and_store,
             (len(qkv), _count(heads.queries + 2 * heads.kv, block)),
             *(qkv, queries, self._layer_start(layer), rows.slots, *rotation, head_norms),
@@ -85,7 +90,7 @@ class CudaOperations(TorchOperations):
         out, blocks = torch.empty_like(queries), self._tuning.attention(rows)
         means = queries.new_empty(self._parts, heads.queries, heads.size, dtype=torch.float32)
         parts = means, means.new_empty(self._parts, heads.queries), own.first_parts
-        self._launch(
+        _launch(
             attention.attend,
             (heads.kv, self._tuning.tiles + min(rows, 3 * self._tuning.tiles)),
             *(queries, self._layer_start(layer), out, *parts, own.positions, own.work, heads.sinks),
@@ -97,7 +102,7 @@ class CudaOperations(TorchOperations):
         part_block, head_block = (32, 1) if rows <= FEW_ROWS else (4, 8)
         grid = rows, _count(heads.queries, head_block)
         sizes = heads.queries, heads.size, part_block, head_block, block_for(heads.size)
-        self._launch(attention.combine, grid, *parts, out, *sizes)
+        _launch(attention.combine, grid, *parts, out, *sizes)
         return out
 
     def experts(self, weights: Tensor, biases: Tensor | None) -> Matrix:
@@ -111,18 +116,13 @@ class CudaOperations(TorchOperations):
     def route(self, choices: Tensor, experts: int) -> Tensor:
         count = len(choices)
         routes = choices.new_empty(min(count, experts), 2 + count, dtype=torch.int32)
-        self._launch(linear.route, (len(routes),), choices, routes, count, experts, 1024)
+        _launch(linear.route, (len(routes),), choices, routes, count, experts, 1024)
         return routes
 
     def routed(self, x: Tensor, experts: Matrix, routes: Tensor, repeats: int) -> Tensor:
         out = x.new_empty(len(x) * repeats, experts.outputs)
         blocks = self._tuning.routed(len(out) // len(routes), experts)
         return self._product(x.contiguous(), experts, out, blocks, routes=routes)
-
-    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int) -> None:
-        if all(grid):
-            early = self._tuning.early
-            kernel[grid](*arguments, early, launch_pdl=early, **options)
 
     def _layer_start(self, layer: int) -> Tensor:
         return self.cache[0, self._layer_starts[layer] :]
@@ -152,7 +152,7 @@ class CudaOperations(TorchOperations):
         rows, width, (height, columns, _) = len(out), matrix.outputs, blocks.sizes
         # An expert's programs loop if it has more than its share of the rows.
         experts = 1 if routes is None else len(routes)
-        self._launch(
+        _launch(
             linear.product,
             (_count(rows, experts * height), _count(width, columns), experts),
             *(x, matrix.weight, matrix.scales, matrix.bias, out, routes, rows, width, x.shape[1]),

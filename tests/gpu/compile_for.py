@@ -47,7 +47,7 @@ def main():
         network.load(ops := CudaOperations(geometry, Precision(torch.bfloat16, int8), cpu))
         ops.allocate_cache(10)
         if target.arch == 90:
-            ops._tuning.early, ops._tuning.shared_memory = True, 227 << 10
+            ops._tuning.shared_memory = 227 << 10
         for rows in (1, 70, 300):
             network.runner()([Span([0] * rows, 0, range(10), 1)])
             experts, choices = ops.experts(torch.zeros(4, 64, 512), None), torch.zeros(rows).long()
