@@ -19,8 +19,8 @@ STORY = {"messages": [user("Write a long story.")], "stream": True, "ignore_eos"
 
 def longest_gap(url, other):
     """The longest wait of a running stream while `other` runs."""
-    times = []
-    with ThreadPoolExecutor(1) as pool, request(url, CHAT, STORY) as stream:
+    times, story = [], STORY | {"min_tokens": 4000}  # an ignored end token would show no text
+    with ThreadPoolExecutor(1) as pool, request(url, CHAT, story) as stream:
         events = (line for line in stream if line.startswith(b"data"))
         for _ in range(10):
             next(events)

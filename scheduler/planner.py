@@ -10,7 +10,7 @@ from scheduler.sequence import Sequence
 from scheduler.snapshots import Snapshots
 
 # How long a step may take: streams wait for it, and so do arrivals and aborts.
-STREAMING_STEP = 0.17
+STREAMING_STEP = 0.115  # a token may show no text, and two steps must take under 0.25 s
 QUIET_STEP = 0.5
 OLDEST_SHARE = 0.25  # of a step's prompt work, so that short prompts cannot starve a long one
 WORTH_WAITING = 8  # shared tokens that another sequence is about to compute
