@@ -14,13 +14,14 @@ from logits.device import upload
 from logits.settings import NO_TOKEN, Sampling
 
 LANES = 8192  # a lane holds every LANES-th logit of a row
+LOG2_E = math.log2(math.e)
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
 
 
 def sample(logits: Tensor, settings: Sequence[Sampling], draws: Sequence[float]) -> list[int]:
     rows, size = logits.shape
     columns = [
-        (0 if s.greedy else math.log2(math.e) / s.temperature, s.top_k, s.top_p, s.min_p, draw)
+        (0 if s.greedy else LOG2_E / s.temperature, min(s.top_k, size), s.top_p, s.min_p, draw)
         for s, draw in zip(settings, draws, strict=True)
     ]
     table, tokens = (

@@ -15,7 +15,7 @@ SETTINGS = [
     Sampling(1, top_k=3),
     Sampling(1, 2.0, top_p=0.5),
     Sampling(1, 0.8, top_k=20, top_p=0.9, min_p=0.05),
-    Sampling(1, top_k=10**9, top_p=0.97),
+    Sampling(1, top_k=10**400, top_p=0.97),
 ]
 
 
