@@ -1,8 +1,9 @@
-"""How much work each program of a kernel gets. The figures were tuned on an H100."""
+"""How much work each program of a kernel gets. All but the experts' were tuned on an H100."""
 
 from typing import Any, NamedTuple
 
 import torch
+from triton import next_power_of_2
 
 from runtime.operations import Geometry, Matrix
 
@@ -16,7 +17,7 @@ class Blocks(NamedTuple):
 
 
 def block_for(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
+    return max(16, int(next_power_of_2(size)))
 
 
 class Tuning:

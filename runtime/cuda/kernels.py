@@ -14,20 +14,14 @@ def norm(
     BLOCK: tl.constexpr,
 ) -> None:
     at = tl.arange(0, BLOCK)
-    scales = tl.load(weight + at, at < WIDTH, 0).to(tl.float32)
     row = tl.program_id(0).to(tl.int64) * WIDTH + at
     x = tl.load(source + row, at < WIDTH, 0).to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon)
-    tl.store(target + row, x * scales, at < WIDTH)
+    tl.store(target + row, x * tl.load(weight + at, at < WIDTH, 0).to(tl.float32), at < WIDTH)
 
 
 @triton.jit
-def gate(
-    source: tl.tensor,
-    target: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
+def gate(source: tl.tensor, target: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gates = tl.load(source + 2 * row * WIDTH + at, at < WIDTH, 0).to(tl.float32)
     ups = tl.load(source + (2 * row + 1) * WIDTH + at, at < WIDTH, 0).to(tl.float32)

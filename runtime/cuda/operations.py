@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton import cdiv
 
 from runtime.batch import PAGE_SIZE, Batch
 from runtime.cuda import attention, kernels, linear, tiles
@@ -13,10 +14,6 @@ from runtime.cuda.graphs import Graphs
 from runtime.cuda.packing import Shape, pack, sections
 from runtime.operations import Geometry, Matrix, Precision, Runner, quantize
 from runtime.reference import Rows, TorchOperations
-
-
-def _count(size: int, block: int) -> int:
-    return -(-size // block)
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int) -> None:
@@ -52,7 +49,7 @@ class CudaOperations(TorchOperations):
 
     def norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
         normed, width = torch.empty_like(hidden), len(weight)
-        warps = min(8, _count(block_for(width), 256))
+        warps = min(8, cdiv(block_for(width), 256))
         arguments = hidden, weight, normed, self.geometry.norm_epsilon, width, block_for(width)
         _launch(kernels.norm, (len(hidden),), *arguments, num_warps=warps)
         return normed
@@ -68,7 +65,7 @@ class CudaOperations(TorchOperations):
         inner = x.new_empty(len(x), width)
         if blocks := self._tuning.product(len(x), matrix):
             return self._product(x, matrix, inner, blocks)
-        grid = len(x), _count(width, block)
+        grid = len(x), cdiv(width, block)
         _launch(kernels.gate, grid, self.linear(x, matrix), inner, width, block)
         return inner
 
@@ -78,7 +75,7 @@ class CudaOperations(TorchOperations):
         rotation = (rows.cos, rows.sin) if rows.cos.numel() else (None, None)
         _launch(
             kernels.rotate_and_store,
-            (len(qkv), _count(heads.queries + 2 * heads.kv, block)),
+            (len(qkv), cdiv(heads.queries + 2 * heads.kv, block)),
             *(qkv, queries, self._layer_start(layer), rows.slots, *rotation, head_norms),
             *(self.geometry.norm_epsilon, self.page_elements, PAGE_SIZE),
             *(heads.queries, heads.kv, heads.size, block, block_for(heads.size // 2)),
@@ -100,7 +97,7 @@ class CudaOperations(TorchOperations):
             num_stages=blocks.stages,
         )
         part_block, head_block = (32, 1) if rows <= FEW_ROWS else (4, 8)
-        grid = rows, _count(heads.queries, head_block)
+        grid = rows, cdiv(heads.queries, head_block)
         sizes = heads.queries, heads.size, part_block, head_block, block_for(heads.size)
         _launch(attention.combine, grid, *parts, out, *sizes)
         return out
@@ -154,7 +151,7 @@ class CudaOperations(TorchOperations):
         experts = 1 if routes is None else len(routes)
         _launch(
             linear.product,
-            (_count(rows, experts * height), _count(width, columns), experts),
+            (cdiv(rows, experts * height), cdiv(width, columns), experts),
             *(x, matrix.weight, matrix.scales, matrix.bias, out, routes, rows, width, x.shape[1]),
             *(rows // max(1, len(x)), out.shape[1] < width, add, *blocks.sizes),
             num_warps=blocks.warps,
