@@ -1,4 +1,4 @@
-"""The engine's own process. It shares no GIL with HTTP, and sends one message a step.
+"""The engine's own process. It shares no GIL with HTTP, and sends one or two messages a step.
 
 The main thread runs steps. Another reads the socket, and ends the process when the server goes.
 """
