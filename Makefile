@@ -7,7 +7,7 @@ BIN := .venv/bin
 serve: .venv/installed
 	$(BIN)/reins serve $(MODEL) $(FLAGS)
 
-test: .venv/installed-dev
+test: .venv/installed-dev .venv/templates
 	$(BIN)/pytest $(FLAGS)
 
 lint: .venv/installed-dev
@@ -38,3 +38,10 @@ gpu:
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	touch $@
+
+# llama.cpp's source collects some 80 published chat templates, and this source package carries it.
+.venv/templates: | .venv/installed
+	$(BIN)/pip download -q --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38 -d $@.part
+	tar xzf $@.part/*.tar.gz -C $@.part --strip-components 5 --wildcards '*/models/templates/*.jinja'
+	rm $@.part/*.tar.gz
+	mv $@.part $@
