@@ -1,0 +1,130 @@
+"""A message's content, in the parts and blocks of every dialect, as text."""
+
+import base64
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import BeforeValidator, TypeAdapter, ValidationError, model_validator
+
+from server.conversation import Omission, as_json
+from server.options import Wire
+
+THOUGHTS = ("thinking", "reasoning", "redacted_thinking")  # types of part
+_TEXTS = ("text", "input_text", "output_text", "refusal")
+
+
+class Part(Wire):
+    """The fields of rarer parts are left loose, since a strange one must not fail a history."""
+
+    type: str = "text"
+    text: str = ""
+    refusal: str = ""
+    thinking: Any = ""
+    content: Any = None
+    source: Any = None
+    title: Any = None
+    context: Any = None
+    file: Any = None
+    file_data: Any = None
+    filename: Any = None
+    resource: Any = None
+    tool_name: Any = None
+
+    @model_validator(mode="after")
+    def _has_its_text(self) -> Self:
+        """Or an object that is no part would pass for an empty one."""
+        if not {"type", "text"} & self.model_fields_set:
+            raise ValueError(
+                'content must be a string, or parts like {"type": "text", "text": ...}'
+            )
+        return self
+
+    @property
+    def thought(self) -> str:
+        """Mistral's API nests parts in a thought."""
+        parts = (part for part in as_parts(self.thinking or self.text) if isinstance(part, dict))
+        return "".join(str(part.get("text", "")) for part in parts) if self.type in THOUGHTS else ""
+
+
+def as_parts(content: Any) -> Any:
+    items = content if isinstance(content, list) else [content]
+    return [{"type": "text", "text": item} if isinstance(item, str) else item for item in items]
+
+
+Parts = Annotated[list[Part], BeforeValidator(as_parts, json_schema_input_type=list[Part] | str)]
+_PARTS = TypeAdapter[list[Part]](Parts)
+
+
+def result_parts(content: Any) -> list[Part]:
+    """A tool may return any JSON. What is not made of parts is shown as that JSON."""
+    if content is None:
+        return []
+    if not isinstance(content, dict) or content.get("type") in _TEXTS:
+        try:
+            return _PARTS.validate_python(content)
+        except ValidationError:
+            pass
+    return [Part(text=as_json(content))]
+
+
+class Text(NamedTuple):
+    text: str
+    omitted: tuple[Omission, ...]
+
+
+def read_parts(parts: list[Any], field: str, skipped: tuple[str, ...] = ()) -> Text:
+    """Thoughts are left out, and so are the types in `skipped`, which the caller reads."""
+    texts, omitted = [], list[Omission]()
+    for index, part in enumerate(parts):
+        if part.type not in (*THOUGHTS, *skipped):
+            text, more = _read_part(part, f"{field}[{index}]")
+            texts.append(text)
+            omitted += more
+    return Text("\n".join(texts), tuple(omitted))
+
+
+def placeholder(field: str, kind: str, noun: str = "content") -> Text:
+    what = f"{noun} of type {kind!r:.50}"
+    return Text(f"[{kind:.50} omitted: the model cannot read it]", (Omission(field, what),))
+
+
+def _read_part(part: Part, field: str) -> Text:
+    match part:
+        case Part(type=kind) if kind in _TEXTS:
+            return Text(part.text or part.refusal, ())
+        case Part(type="document", source={"type": "text", "data": str(text)}):
+            return _titled(Text(text, ()), part.title, part.context)
+        case Part(type="document", source={"type": "content", "content": content}):
+            body = read_parts(result_parts(content), f"{field}.source.content")
+            return _titled(body, part.title, part.context)
+        case Part(type="search_result" | "compaction"):
+            body = read_parts(result_parts(part.content), f"{field}.content")
+            return _titled(body, part.title, part.source)
+        case Part(type="resource", resource={"text": str(text)}):
+            return _titled(Text(text, ()), part.resource.get("uri"))
+        case Part(type="tool_reference", tool_name=str(name)):
+            return Text(describe_tool_change(name, available=True), ())
+        case (
+            Part(type="file", file={"file_data": str(url)})
+            | Part(type="input_file", file_data=str(url))
+        ) if (text_file := _text_file(url)) is not None:
+            return _titled(Text(text_file, ()), (part.file or {}).get("filename", part.filename))
+    return placeholder(field, part.type)
+
+
+def describe_tool_change(name: str, *, available: bool) -> str:
+    return f"The tool `{name}` is {'now' if available else 'no longer'} available."
+
+
+def _titled(body: Text, *headings: Any) -> Text:
+    lines = [heading for heading in headings if isinstance(heading, str) and heading]
+    return body._replace(text="\n".join([*lines, body.text]))
+
+
+def _text_file(url: str) -> str | None:
+    header, _, data = url.partition(";base64,")
+    if not header.startswith(("data:text/", "data:application/json")):
+        return None
+    try:
+        return base64.b64decode(data).decode("utf-8-sig")
+    except ValueError:
+        return None
