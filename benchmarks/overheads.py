@@ -20,7 +20,7 @@ from parsers.formats import FORMATS
 from parsers.grammar.frames import Demands
 from parsers.grammar.reply import reply_grammar
 from parsers.parser import Parser
-from parsers.schemas import Tool, check
+from parsers.schemas import Tool
 from parsers.transitions import Phase
 from parsers.vocabulary import Vocabulary
 from parsers.writer import write_calls
@@ -126,15 +126,13 @@ def main():
     grammars, tools = Grammars(words), list(hundred_tools())
 
     def source(required):
-        for tool in tools:
-            check(tool.parameters)
         return reply_grammar(
             replace(words.format, thinking=None),
             words.markers,
             (),
             Phase.CONTENT,
             Demands(tools, required),
-        )
+        ).source
 
     seconds, _ = timed(lambda: grammars.guide(source(False)))
     print(f"a first grammar of 100 tools: {seconds * 1e3:.0f} ms")

@@ -110,9 +110,14 @@ def _draw(generation: Generation, ahead: int, attempt: int) -> float:
 
 def _steer(generation: Generation, token: int) -> int:
     steering = generation.steering
-    if generation.phase is Phase.THINKING and not generation.decoder.mid_character:
-        steering.check_thought(generation.tokens, token)
-    return steering.forced.popleft() if steering.forced and token != NO_TOKEN else token
+    if (
+        generation.phase is Phase.THINKING
+        and not generation.decoder.mid_character
+        and token != NO_TOKEN
+    ):
+        steering.check_thought(generation.tokens, generation.read, token)
+    is_forced = steering.forced and steering.rewind is None and token != NO_TOKEN
+    return steering.forced.popleft() if is_forced else token
 
 
 def _accept(generation: Generation, token: int) -> bool:

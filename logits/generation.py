@@ -25,6 +25,7 @@ class Generation:
     guide: Guide | None = None
     free_text: bool = True  # whether the grammar, if there is one, leaves content free
     tokens: list[int] = field(default_factory=list)
+    read: int = 0  # tokens given to the parser; steering may be holding later ones
     counts: Counter[int] = field(default_factory=Counter)
     error: Exception | None = None  # set by whatever fails, so that only this reply does
 

@@ -10,9 +10,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from parsers.markers import SEAL
+from parsers.patterns import write_pattern
 from parsers.scanner import markers
-from parsers.shapes import Format
-from parsers.transitions import Phase
+from parsers.shapes import Format, Named, Slot, first_literal
+from parsers.transitions import Phase, bare_frames
 from parsers.vocabulary import Vocabulary
 
 
@@ -28,7 +30,15 @@ class Guard:
 def call_openers(format: Format, tools: Sequence[str]) -> tuple[str, ...]:
     if format.messages and (routing := format.messages.routing):
         return tuple(f" to={name}" for name in ([routing.prefix] if routing.prefix else tools))
-    return tuple(frame.opener for frame in format.frames if frame.opener)
+    openers = [frame.opener for frame in format.frames if frame.opener]
+    for frame in bare_frames(format):
+        if isinstance(body := frame.bodies[0], Named) and not frame.listed:
+            if SEAL.search(marker := first_literal(body.head)):
+                openers.append(marker)
+            else:  # Ordinary text begins a call only where it names a tool.
+                lead = write_pattern(body.head.partition(Slot.NAME.value)[0], {Slot.ID: ""})
+                openers += (lead + name for name in tools)
+    return tuple(openers)
 
 
 def call_phases(format: Format) -> tuple[Phase, ...]:

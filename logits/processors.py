@@ -78,7 +78,13 @@ def logit_bias(logits: Tensor, rows: Rows) -> None:
 
 @only_for(lambda g: len(g.tokens) < g.sampling.min_tokens or g.steering.owes_answer)
 def no_early_end(logits: Tensor, rows: Rows) -> None:
-    add_to(logits, ((row, end, -math.inf) for row, g in rows.items() for end in g.vocabulary.ends))
+    ends = ((row, (*g.vocabulary.ends, *g.sampling.stop_token_ids)) for row, g in rows.items())
+    add_to(logits, ((row, end, -math.inf) for row, tokens in ends for end in tokens))
+
+
+@only_for(lambda g: g.steering.bars_blanks)
+def no_more_blanks(logits: Tensor, rows: Rows) -> None:
+    add_to(logits, ((row, t, -math.inf) for row, g in rows.items() for t in g.vocabulary.blanks))
 
 
 @only_for(lambda g: g.steering.guards.single(g.phase) or g.steering.guards.retried(len(g.tokens)))
@@ -140,6 +146,7 @@ CHAIN: tuple[Processor, ...] = (
     count_penalties,
     logit_bias,
     no_early_end,
+    no_more_blanks,
     Selective(_needs_mask, grammar_mask),
     guard_markers,  # last, because it may wait for the device
 )

@@ -1,6 +1,6 @@
 """What a request asks of its tokens. No torch here: the HTTP process imports this."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -22,6 +22,7 @@ class Sampling:
     seed: int = 0
     min_tokens: int = 0
     ignore_eos: bool = False
+    stop_token_ids: Sequence[int] = ()
 
     @property
     def greedy(self) -> bool:
@@ -43,6 +44,7 @@ class Reins:
     loop: str | None = None  # why the history looks like a tool loop
     loop_bias: float = 12.0
     forbidden_tools: tuple[str, ...] = ()  # under tool_choice "none", whatever the mode
+    in_chat: bool = False  # No other speaker's turn may open, whatever the mode.
 
 
 class Intervention(NamedTuple):

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 
+from logits.closing import Closing
 from logits.cycles import CycleWatch
 from logits.guards import Guard, Guards, call_openers, call_phases
 from logits.settings import Intervention, Mode, Reins, Sampling
@@ -11,16 +12,25 @@ from parsers.transitions import Phase
 from parsers.vocabulary import Vocabulary
 
 MOST_ANSWER_ROOM = 1024
+LONGEST_SENTENCE = 64  # tokens that may be dropped to close a thought at a sentence's end
+USUAL_BLANK_RUN = 3  # tokens: a newline, an indent and a space
+SPARE_BLANKS = 8  # tokens of whitespace past those, in all, in a structured answer after a cut
 
 
 class Steering:
     def __init__(
-        self, vocabulary: Vocabulary, reins: Reins, sampling: Sampling, tools: Sequence[str]
+        self,
+        vocabulary: Vocabulary,
+        reins: Reins,
+        sampling: Sampling,
+        tools: Sequence[str],
+        structured: bool = False,
     ) -> None:
         self.guards = Guards(vocabulary)
         self.interventions: dict[str, Intervention] = {}  # by kind
         self.forced: deque[int] = deque()  # tokens that come next, whatever is sampled
-        self.owes_answer = False  # the model tried to stop in mid-thought
+        self.rewind: int | None = None  # how many tokens to keep before the forced ones
+        self.owes_answer = False  # its thought was closed for it, and no answer has begun
         self._vocabulary = vocabulary
         self._reins = reins
         self._sampling = sampling
@@ -29,7 +39,16 @@ class Steering:
         self._thought_length = 0
         self._cycles = CycleWatch()
         self._period: int | None = None
-        self._closer: list[int] = []
+        self._structured = structured
+        self._closed = False  # by force
+        self._blank_run, self._spare_blanks = 0, SPARE_BLANKS
+        is_watched = vocabulary.format.thinking and reins.mode is not Mode.OFF
+        self._closing = Closing(vocabulary) if is_watched else None
+        self._budget = math.inf if reins.thinking_budget is None else reins.thinking_budget
+        self._room = min(sampling.max_tokens // 4, MOST_ANSWER_ROOM)
+        self._last_position = math.inf  # at which a thought must begin to close
+        if self._closing and self._room:
+            self._last_position = sampling.max_tokens - self._room - self._closing.length
         self._add_guards()
 
     def report(self, kind: str, reason: str) -> None:
@@ -40,32 +59,64 @@ class Steering:
         if self._reins.mode is not Mode.OFF:
             self._period = self._period or self._cycles.add(token)
 
-    def check_thought(self, written: list[int], sampled: int) -> None:
-        """Called in mid-thought. If the thought must end here, its closer becomes `forced`."""
-        if (
-            self._reins.mode is Mode.OFF
-            or self.forced
-            or not (due := self._due(len(written), sampled))
-        ):
-            return
-        closer = self._closer
-        begun = max(n for n in range(len(closer)) if not n or written[-n:] == closer[:n])
-        if sampled != closer[begun]:  # else the model is closing it anyway
-            self.report(*due)
-        if self._enforced:
-            self.forced += closer[begun:]
-            self.owes_answer = due[0] == "eos_in_thought"
-            self._forbid_thinking()
+    def note_answer(self, token: int) -> None:
+        if self._closed and self._structured:
+            self._blank_run = self._blank_run + 1 if self._vocabulary.bytes[token].isspace() else 0
+            self._spare_blanks -= self._blank_run > USUAL_BLANK_RUN
 
-    def _due(self, position: int, sampled: int) -> tuple[str, str] | None:
-        budget, limit = self._reins.thinking_budget, self._sampling.max_tokens
-        room = min(limit // 4, MOST_ANSWER_ROOM)
+    @property
+    def bars_blanks(self) -> bool:
+        """A model whose thought was cut wants to go on in words. Under a grammar that bars them,
+        whitespace is the likeliest thing left, and it would use up the room kept for the answer.
+        """
+        return self._spare_blanks <= 0 and self._blank_run >= USUAL_BLANK_RUN
+
+    def cleared(self, tokens: list[int], read: int) -> int:
+        """Called in mid-thought. Returns how many tokens the parser may see.
+
+        Near a limit the sentence under way is held back, so that it can be dropped if it does not
+        fit. A thought that ends within its limit is thus never changed.
+        """
+        closing = self._closing
+        if not closing or not self._enforced or self._closed or len(tokens) == read:
+            return len(tokens)
+        length = self._thought_length + len(tokens) - read
+        left = min(self._budget - length, self._last_position - len(tokens))
+        if left > min(LONGEST_SENTENCE, length) or closing.may_be_closing(tokens):
+            return len(tokens)
+        if (end := closing.last_sentence_end(tokens, read)) is not None:
+            return end
+        return len(tokens) - closing.may_end_sentence(tokens[-1])
+
+    def check_thought(self, written: list[int], read: int, sampled: int) -> None:
+        """Called in mid-thought. If the thought must end, what closes it becomes `forced`."""
+        closing = self._closing
+        if not closing or self.forced or not (due := self._due(len(written), read, sampled)):
+            return
+        tokens = closing.own_rest(written, sampled)
+        if tokens is None:
+            self.report(*due)
+        if not self._enforced:
+            return
+        if tokens is None:
+            is_cut = due[0] in ("thinking_budget", "answer_room")
+            self.rewind = closing.last_sentence_end([*written, sampled], read) if is_cut else None
+            if self.rewind is None or self.rewind == len(written):
+                self.rewind, tokens = None, closing.here(written)
+            else:
+                tokens = closing.in_place_of(written[self.rewind])
+            self.owes_answer = self._closed = True
+            self._forbid_thinking()
+        self.forced += tokens
+
+    def _due(self, position: int, read: int, sampled: int) -> tuple[str, str] | None:
         if sampled in self._vocabulary.ends and not self._sampling.ignore_eos:
             return "eos_in_thought", "The model ended its turn before it had answered."
-        if budget is not None and self._thought_length >= budget:
-            return "thinking_budget", f"The thought used its budget of {budget} tokens."
-        if room and position + len(self._closer) >= limit - room:
-            return "answer_room", f"The last {room} of {limit} tokens are kept for an answer."
+        if self._thought_length + position - read >= self._budget:
+            return "thinking_budget", f"The thought used its budget of {self._budget} tokens."
+        if position >= self._last_position:
+            limit = self._sampling.max_tokens
+            return "answer_room", f"The last {self._room} of {limit} tokens are kept for an answer."
         if self._period:
             return "thought_cycle", f"The thought repeats every {self._period} tokens."
         return None
@@ -75,6 +126,10 @@ class Steering:
         phases = call_phases(format)
         if reins.forbidden_tools:
             self.guards.add(Guard(call_openers(format, reins.forbidden_tools), phases, -math.inf))
+        if reins.in_chat:
+            self.guards.add(
+                Guard(format.other_speakers, (Phase.CONTENT, Phase.THINKING), -math.inf)
+            )
         if reins.mode is Mode.OFF:
             return
         openers = call_openers(format, self._tools)
@@ -85,13 +140,11 @@ class Steering:
             self.interventions["tool_loop"] = Intervention("tool_loop", reason, enforced)
         if not (thinking := format.thinking):
             return
-        closer = thinking.closer
-        if format.messages and format.messages.routing:
-            closer = format.messages.between
-        elif not thinking.ended_by_call:
+        is_routed = format.messages and format.messages.routing
+        if not is_routed and not thinking.ended_by_call:
             report = "call_in_thought", "The model tried to open a call in mid-thought."
-            self.guards.add(Guard(openers, (Phase.THINKING,), -math.inf, self._enforced, report))
-        self._closer = self._vocabulary.encode(closer)
+            masked = call_openers(format, ())  # A thought may well spell out a call in words.
+            self.guards.add(Guard(masked, (Phase.THINKING,), -math.inf, self._enforced, report))
 
     def _forbid_thinking(self) -> None:
         """A thought that was closed for the model is not opened again."""

@@ -1,4 +1,9 @@
-"""Every output format that Reins knows, and how to recognise each from a chat template."""
+"""The formats that have names, for `--format` and for what no chat template shows.
+
+A template's markers are derived from the template itself (see `parsers/derivation`). An entry here
+adds what is learnt only from its models: the other ways in which they write a call, whether a call
+ends a thought, and where they stop.
+"""
 
 from dataclasses import replace
 
@@ -281,40 +286,6 @@ _CATALOGUE = (
 )
 FORMATS = {entry.name: entry for entry in _CATALOGUE}
 
-# The first format whose strings are all in the template's source wins.
-SIGNATURES = (
-    ("inkling", "<|content_invoke_tool_json|>"),
-    ("atem", "<atem:function_calls>"),
-    ("harmony", "<|channel|>"),
-    ("kimi_k3", "<|open|>", "<|sep|>"),
-    ("kimi_k2", "<|tool_calls_section_begin|>"),
-    ("deepseek_dsml", "｜DSML｜"),
-    ("deepseek_v3", "<｜tool▁sep｜>", "```json"),
-    ("deepseek_v31", "<｜tool▁sep｜>"),
-    ("step3", "steptml:"),
-    ("minimax_m2", "<minimax:tool_call>"),
-    ("seed_oss", "seed:tool_call"),
-    ("gemma4", "<|tool_call>"),
-    ("gemma", "<start_function_call>"),
-    ("cohere", "<|START_ACTION|>"),
-    ("lfm2", "<|tool_call_start|>"),
-    ("lfm2", "<|tool_list_start|>"),
-    ("apertus", "<|tools_prefix|>"),
-    ("mistral", "[TOOL_CALLS]"),
-    ("glm47", "{function-name}<arg_key>"),
-    ("glm45", "<arg_key>"),
-    ("qwen_xml", "<tool_call>", "<function="),
-    ("granite", "<|start_of_role|>", "<|tool_call|>"),
-    ("sarashina", "<|tool_calls|>"),
-    ("olmo3", "<function_calls>"),
-    ("hermes", "<tool_call>"),
-    ("llama3_json", "<|start_header_id|>", '"parameters"'),
-    ("pythonic", "<|header_start|>"),
-)
-
-
-def match_signature(template: str) -> Format | None:
-    for name, *signs in SIGNATURES:
-        if all(sign in template for sign in signs):
-            return FORMATS[name]
-    return None
+# LFM2's templates write no past call and do not mention its markers, so nothing can be derived.
+# Each of these is looked for in the template's source and among the tokenizer's added tokens.
+HINTS = dict.fromkeys(("<|tool_call_start|>", "<|tool_list_start|>", "keep_past_thinking"), "lfm2")

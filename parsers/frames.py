@@ -7,13 +7,15 @@ from collections.abc import Callable, Mapping
 from parsers.arguments import ArgumentReader
 from parsers.events import CallArguments, CallEnd, CallStart, Event, Rejected
 from parsers.literals import LiteralReader, json_type, to_json
-from parsers.patterns import read_pattern, sees_pattern
+from parsers.markers import SEAL
+from parsers.patterns import read_pattern, sees_pattern, write_pattern
 from parsers.scanner import MalformedError, Reading, Scanner, markers
 from parsers.schemas import Schema
+from parsers.schemas.parameters import Parameters
 from parsers.shapes import Body, Envelope, Frame, Keywords, Literals, Named, Slot, Tags
+from parsers.tags import followers
 
 EXTRA_KEYS = ("id", "type", "tool_call_id")
-Vet = Callable[[str, str], bool]  # whether a name and its JSON arguments fit the tool
 
 _STRING_BODY = re.compile(r'[^"\\]*')
 
@@ -27,7 +29,7 @@ class FrameReader:
         tools: Mapping[str, Schema] | None,
         spell: Callable[[str], str],
         emit: Callable[[Event], None],
-        vet: Vet | None,
+        guided: bool,
     ) -> None:
         self.cut = False  # the text ended at a limit, and not by the model's choice
         self.in_object = False  # the call being read has quoted strings
@@ -36,17 +38,24 @@ class FrameReader:
         self._tools = tools
         self._spell = spell
         self._emit = emit
-        self._vet = vet
-        self._arguments = ArgumentReader(scanner, spell, constrained=vet is not None)
+        self._guided = guided
+        self._arguments = ArgumentReader(scanner, spell, guided)
         self._bare = False
         self._name: str | None = None
         self._live = False
         self._written: list[str] = []
+        self._unsent = ""
+
+    @property
+    def committed(self) -> bool:
+        """Whether a frame that has no opener and has gone bad is too far along to be text."""
+        return self._live and (self.cut or self._guided or not self.in_object)
 
     def read(self, frame: Frame, recipient: str = "") -> Reading[None]:
         """Starts after the opener. The scanner's tape is restarted after each call."""
         scanner = self._scanner
-        self._bare, self.in_object = not frame.opener and not recipient, False
+        self._bare = not frame.opener and not recipient
+        self._live = self.in_object = False
         yield from scanner.blank()
         envelopes = any(isinstance(body, Envelope) and not body.exact for body in frame.bodies)
         if (frame.listed or envelopes) and (yield from scanner.take("[")):
@@ -90,6 +99,8 @@ class FrameReader:
 
     def _another(self, frame: Frame) -> Reading[bool]:
         scanner = self._scanner
+        if self._bare and isinstance(frame.bodies[0], Named):
+            return False  # Each such call is found by its own marker.
         passed = yield from scanner.blank()
         if self._bare:
             if (yield from scanner.take(";")):
@@ -100,6 +111,8 @@ class FrameReader:
             return False
         if not (yield from scanner.peek()) or (yield from scanner.sees(frame.closer)):
             return False
+        yield from scanner.take(write_pattern(frame.separator or "", {}).strip())
+        yield from scanner.blank()
         return (yield from self._choose(frame)) is not None
 
     def _choose(self, frame: Frame) -> Reading[Body | None]:
@@ -115,7 +128,7 @@ class FrameReader:
         return None
 
     def _call(self, frame: Frame, recipient: str) -> Reading[None]:
-        self._name, self._live, self._written, self.in_object = None, False, [], False
+        self._name, self._written, self._unsent, self.in_object = None, [], "", False
         body = yield from self._choose(frame)
         if body is None:
             raise MalformedError("expected a call")
@@ -123,26 +136,36 @@ class FrameReader:
             yield from self._envelope(body)
         else:
             yield from self._named(body, frame, recipient)
-        name = self._name or ""
-        if self._bare and self._vet and not self._vet(name, "".join(self._written)):
-            raise MalformedError(f"the arguments do not fit {name}")
-        text = self._scanner.stop_tape()
-        self._scanner.start_tape()
-        if self._live:
-            self._emit(CallEnd(self.started - 1))
-        else:
-            self._emit(Rejected(f"no tool is called {name!r:.200}", self._spell(text)))
+        self._end(self._name or "")
         if isinstance(body, Named):
             yield from self._tail(body.tail)
+
+    def _end(self, name: str) -> None:
+        text = self._spell(self._scanner.stop_tape())
+        self._scanner.start_tape()
+        if not self._live:
+            self._emit(Rejected(f"no tool is called {name!r:.200}", text))
+        elif fault := self._fault(name):
+            self._emit(Rejected(f"the arguments do not fit {name}: {fault}", text))
+        else:
+            if self._unsent:
+                self._emit(CallArguments(self.started - 1, self._unsent))
+            self._emit(CallEnd(self.started - 1))
+        self._live = False
 
     def _named(self, body: Named, frame: Frame, recipient: str) -> Reading[None]:
         scanner, notation = self._scanner, body.arguments
         name = (yield from read_pattern(scanner, body.head)).get(Slot.NAME, recipient)
         if isinstance(notation, Keywords) and not (yield from scanner.sees("(")):
             raise MalformedError("expected (")
+        if self._bare and isinstance(notation, Tags) and not SEAL.search(body.head):
+            # An answer may well quote a call's first tag, so the second must follow.
+            yield from scanner.blank()
+            if not (yield from scanner.sees_any(followers(body, frame))):
+                raise MalformedError("not a call")
         self._start(name)
         self.in_object = isinstance(notation, Literals) and not notation.fence
-        yield from self._arguments.read(notation, (self._tools or {}).get(name), self._write)
+        yield from self._arguments.read(body, frame, self._parameters(name), self._write)
         yield from read_pattern(scanner, body.end)
         # Tags with no end of their own are whole only if the frame closes, or the model stops.
         if isinstance(notation, Tags) and not body.end:
@@ -160,6 +183,7 @@ class FrameReader:
         reader = LiteralReader(scanner, body.literals, self._spell)
         name: str | None = None
         has_arguments, self.in_object = False, True
+        keys: list[str] = []
         scanner.advance()
         while True:
             parts: list[str] = []
@@ -167,7 +191,11 @@ class FrameReader:
             key = json.loads("".join(parts).rstrip(": \t\r\n"))
             if (key in body.argument_keys or not body.name_keys) and not has_arguments:
                 name = name if body.name_keys else key
-                yield from self._envelope_arguments(body, reader, name)
+                # With no opener, the grammar knows a call only in its usual shape. A call in
+                # any other is held until it is whole, since it may yet turn out to be text.
+                is_usual = keys[-1:] != ["type"] and not {"id", "tool_call_id"} & {*keys}
+                shown = name if is_usual or not self._bare else None
+                yield from self._envelope_arguments(body, reader, shown)
                 has_arguments = True
             elif self._bare and key not in body.name_keys + EXTRA_KEYS and not has_arguments:
                 raise MalformedError("not a call")
@@ -175,7 +203,8 @@ class FrameReader:
                 parts = []
                 yield from reader.value(parts.append)
                 if key in body.name_keys and name is None:
-                    name = self._read_name("".join(parts), has_arguments)
+                    name = self._read_name("".join(parts))
+            keys.append(key)
             yield from scanner.blank()
             comma = yield from scanner.take(",")
             yield from scanner.blank()
@@ -186,13 +215,17 @@ class FrameReader:
             raise MalformedError("a call needs a name and arguments")
         if not has_arguments:
             self._write("{}")
+        if self._name is None:
+            if self._declared(name) and self._fault(name):
+                raise MalformedError("not a call")
+            self._start(name)
 
-    def _read_name(self, literal: str, has_arguments: bool) -> str:
+    def _read_name(self, literal: str) -> str:
         if json_type(literal) != "string":
             raise MalformedError("the name is not a string")
         name: str = json.loads(literal)
         # With no opener, {"name": ...} may yet be an ordinary answer, unless it names no tool.
-        if has_arguments or not self._bare or not self._declared(name):
+        if not self._bare or not self._declared(name):
             self._start(name)
         return name
 
@@ -218,18 +251,31 @@ class FrameReader:
     def _declared(self, name: str) -> bool:
         return name in self._tools if self._tools is not None else name.isprintable() and bool(name)
 
+    def _parameters(self, name: str) -> Parameters:
+        return Parameters((self._tools or {}).get(name, True))
+
+    def _fault(self, name: str) -> str | None:
+        return self._parameters(name).fault("".join(self._written)) if self._guided else None
+
     def _start(self, name: str) -> None:
         self._name, self._live = name, self._declared(name)
         if self._live:
             self._emit(CallStart(self.started, name))
             self.started += 1
-            if self._written:
-                self._emit(CallArguments(self.started - 1, "".join(self._written)))
+            self._send("".join(self._written))
         elif self._bare:
             raise MalformedError("not a call")
 
     def _write(self, text: str) -> None:
-        if self._bare or not self._live:
+        if self._guided or not self._live:
             self._written.append(text)
         if self._live and text:
-            self._emit(CallArguments(self.started - 1, text))
+            self._send(text)
+
+    def _send(self, text: str) -> None:
+        """A closing brace waits, so that a call that fails its check is never streamed whole."""
+        text = self._unsent + text
+        shown = text.removesuffix("}")
+        self._unsent = text[len(shown) :]
+        if shown:
+            self._emit(CallArguments(self.started - 1, shown))

@@ -104,7 +104,7 @@ class LiteralReader:
             sink('"')
             yield from scanner.until(markers(fence), lambda text: sink(escape(self._spell(text))))
             yield from scanner.expect(fence)
-        elif (first == '"' and not fence) or (first == "'" and self._notation.python):
+        elif first == '"' or (first == "'" and self._notation.python):
             scanner.advance()
             sink('"')
             yield from self._quoted(first, sink)

@@ -5,7 +5,7 @@ never hold one, so only the token itself matches a sealed format's marker.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from parsers.shapes import Format, strings
 SEALS = "\ud800-\udfff"  # as a range in a character class
 SEAL = re.compile(f"([{SEALS}])")
 _TAG = re.compile(r"<[^<>\s{}]+>|\[/?[A-Z_]+\]")
+_BRACKETED = re.compile(r"(?s)[<\[\]◁].{4,}")  # such as <function or ]<]minimax[>[
 _INNER_TAG = re.compile("｜[A-Z]+｜")
 
 Shape = TypeVar("Shape")
@@ -24,11 +25,19 @@ def tags(shape: Any) -> set[str]:
     return {tag for text in strings(shape) for tag in _TAG.findall(text) + _INNER_TAG.findall(text)}
 
 
+def marker_tokens(format: Format | None, added: Iterable[str]) -> set[str]:
+    """Those of a tokenizer's added tokens that a format is written with."""
+    own, text = tags(format), "\0".join(strings(format))
+    return {t for t in added if t in own or (_BRACKETED.fullmatch(t) and t in text)}
+
+
 class MarkerTokens:
     def __init__(self, format: Format | None = None, added: Mapping[str, int] | None = None):
         """`added` is the tokenizer's added tokens. Without it, all markers match as text."""
         added = added or {}
-        spellings = sorted(tags(format) & added.keys(), key=lambda tag: (-len(tag), tag))
+        # A few vocabularies join a marker and the newlines after it into one token.
+        added = {text.rstrip("\n"): id_ for text, id_ in added.items()} | dict(added)
+        spellings = sorted(marker_tokens(format, added), key=lambda tag: (-len(tag), tag))
         self._seals = {tag: chr(0xD800 + index) for index, tag in enumerate(spellings)}
         self._spellings = {ord(seal): tag for tag, seal in self._seals.items()}
         self.ids = {seal: added[tag] for tag, seal in self._seals.items()}

@@ -5,23 +5,23 @@ from collections.abc import Mapping
 from functools import partial
 
 from parsers.events import CallArguments, Content, Event, Reasoning, Rejected
-from parsers.frames import FrameReader, Vet
+from parsers.frames import FrameReader
 from parsers.markers import SEAL, MarkerTokens, tags
-from parsers.patterns import NAME_CHARACTERS
+from parsers.patterns import NAME_CHARACTERS, write_pattern
 from parsers.scanner import MalformedError, Reading, Scanner, markers
 from parsers.schemas import Schema
 from parsers.shapes import Format, Frame, Routing
-from parsers.transitions import Phase, Target, bare_starts, transitions
+from parsers.transitions import Phase, Target, bare_starts, thought_openings, transitions
 
 PIECE = 2048  # the scanner copies its unread text now and then, so it is kept short
 RESCAN = 256  # a false start is read again only if it is this short, which keeps time linear
-_RECIPIENT = re.compile(f"to=({NAME_CHARACTERS}+)")
 
 
 class Parser:
-    """`format` is sealed by `tokens`. `tools` maps names to schemas: None accepts any name, and
-    with no tools nothing is read as a call. `vet` is given when a grammar guides the text.
-    With `structured`, the answer is JSON, inside which only tokens count as markers.
+    """`format` is sealed by `tokens`. `tools` maps names to schemas in normal form: None accepts
+    any name, and with no tools nothing is read as a call. `guided` says that a grammar guides the
+    text, and then a call counts only if it fits its schema. With `structured`, the answer has a
+    grammar of its own, inside which only tokens count as markers.
     """
 
     def __init__(
@@ -31,7 +31,7 @@ class Parser:
         phase: Phase | None = None,
         *,
         tokens: MarkerTokens | None = None,
-        vet: Vet | None = None,
+        guided: bool = False,
         structured: bool = False,
     ) -> None:
         self.phase = phase or (Phase.HEADER if format.messages else Phase.CONTENT)
@@ -40,9 +40,11 @@ class Parser:
         self._table = transitions(format, self._calls)
         self._spell = (tokens or MarkerTokens()).spell
         self._structured = structured
+        self._openings = thought_openings(format)
+        self._quotable = "".join(self._openings)
         self._scanner = Scanner()
         self._events: list[Event] = []
-        self._frames = FrameReader(self._scanner, tools, self._spell, self._emit, vet)
+        self._frames = FrameReader(self._scanner, tools, self._spell, self._emit, guided)
         self._reading = self._read()
 
     def feed(self, text: str) -> list[Event]:
@@ -68,17 +70,22 @@ class Parser:
     def _say(self, phase: Phase, text: str) -> None:
         if not text.isascii():
             as_text = phase is Phase.THINKING or not self._calls
-            text = self._spell(text) if as_text else SEAL.sub("", text)
+            if not as_text:
+                text = SEAL.sub(lambda seal: seal[0] if seal[0] in self._quotable else "", text)
+            text = self._spell(text)
         if text:
             self._emit(Reasoning(text) if phase is Phase.THINKING else Content(text))
 
     def _read(self) -> Reading[None]:
-        target: Target | None = yield from self._opening()
+        target: Target | None = yield from self._start()
         first = True
         while target is not None:
             if isinstance(target, Frame):
                 self.phase = Phase.CALL
-                target = yield from self._frame(target)
+                calls = self._frames.started
+                target = self.phase = yield from self._frame(target)
+                if self._frames.started > calls:
+                    target = yield from self._thought_or_answer()
             else:
                 self.phase = target
                 target = yield from (
@@ -86,22 +93,33 @@ class Parser:
                 )
             first = False
 
-    def _opening(self) -> Reading[Target]:
-        for frame in self._format.frames:
-            if frame.only_first and self._calls:
-                self._say(self.phase, (yield from self._scanner.blank()))
-                if (yield from self._scanner.peek()) in bare_starts(frame):
+    def _start(self) -> Reading[Target]:
+        phase = self.phase
+        if phase is Phase.CONTENT:
+            phase = yield from self._thought_or_answer()
+        for frame in self._format.frames if self._calls and phase is Phase.CONTENT else ():
+            if frame.only_first:
+                self._say(phase, (yield from self._scanner.blank()))
+                heading = write_pattern(self._format.wrapping.before_answer, {})
+                if heading and (yield from self._scanner.take(heading)):
+                    break
+                if (yield from self._scanner.sees_any(bare_starts(frame))):
                     return frame
-        return self.phase
+        return phase
+
+    def _thought_or_answer(self) -> Reading[Phase]:
+        if self._openings:
+            self._say(Phase.CONTENT, (yield from self._scanner.blank()))
+        for marker, phase in self._openings.items():
+            if (yield from self._scanner.take(marker)):
+                return phase
+        return Phase.CONTENT
 
     def _text(self) -> Reading[Target | None]:
         scanner, edges = self._scanner, self._table[self.phase]
         if self._structured and self.phase is Phase.CONTENT:
             self._say(self.phase, (yield from scanner.blank()))
-            for marker in edges:
-                if (yield from scanner.sees(marker)):
-                    break
-            else:
+            if not (yield from scanner.sees_any(edges)):
                 edges = {marker: edges[marker] for marker in edges if SEAL.search(marker)}
         found = yield from scanner.until(markers(*edges), partial(self._say, self.phase))
         return (found and self._cross(found, edges[found])) or None
@@ -123,7 +141,8 @@ class Parser:
             return (yield from self._route(header, messages.routing))
         # A model that writes no header at all has still said something.
         unframed = marker is None or marker in messages.ends + messages.starts
-        is_header = messages.routing and (tags(header) or header.lstrip().startswith("to="))
+        routing = messages.routing
+        is_header = routing and (tags(header) or header.lstrip().startswith(routing.addressing))
         if first and unframed and not is_header:
             for dropped in self._format.dropped:
                 header = header.replace(self._spell(dropped), "")
@@ -131,7 +150,7 @@ class Parser:
         return (marker and self._cross(marker, edges[marker])) or None
 
     def _route(self, header: str, routing: Routing) -> Reading[Target]:
-        found = _RECIPIENT.search(header)
+        found = re.search(f"{re.escape(routing.addressing)}({NAME_CHARACTERS}+)", header)
         recipient = found.group(1) if found else routing.user
         if recipient in (routing.user, routing.thought) or not self._calls:
             is_thought = routing.thought in re.findall(r"\w+", header)
@@ -142,7 +161,7 @@ class Parser:
         name = recipient.removeprefix(routing.prefix)
         return (yield from self._frame(self._format.frames[0], name or recipient))
 
-    def _frame(self, frame: Frame, recipient: str = "") -> Reading[Target]:
+    def _frame(self, frame: Frame, recipient: str = "") -> Reading[Phase]:
         scanner, frames = self._scanner, self._frames
         started = frames.started
         scanner.start_tape()
@@ -155,7 +174,7 @@ class Parser:
             yield from frames.read(frame, recipient)
             scanner.stop_tape()
         except MalformedError as error:
-            if frame.opener or recipient or (frames.cut and frames.started > started):
+            if frame.opener or recipient or frames.committed:
                 yield from self._reject(frame, str(error))
             else:
                 text = scanner.stop_tape()

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from parsers.markers import SEALS
 from parsers.scanner import MalformedError, Reading, Scanner, markers
-from parsers.shapes import Piece, Slot, pieces
+from parsers.shapes import Piece, Slot, first_literal, pieces
 
 # What may be in a tool's name: anything that no format uses to end one.
 NAME_CHARACTERS = rf"""[^\s<>()\[\]{{}}"'`=,;\\{SEALS}]"""
@@ -14,8 +14,11 @@ NAME = re.compile(f"{NAME_CHARACTERS}*")
 
 def sees_pattern(scanner: Scanner, pattern: str) -> Reading[bool]:
     """Whether the pattern's first literal comes next. It is true of one that starts with a slot."""
-    first = next((p for p in pieces(pattern) if p not in (Slot.LINE, Slot.GAP)), None)
-    return not isinstance(first, str) or (yield from scanner.sees(first))
+    return scanner.sees(first_literal(pattern))
+
+
+def after_first_literal(pattern: str) -> str:
+    return pattern.partition(first_literal(pattern))[2]
 
 
 def read_pattern(scanner: Scanner, pattern: str) -> Reading[dict[Slot, str]]:

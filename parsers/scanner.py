@@ -88,6 +88,12 @@ class Scanner:
             yield
         return True
 
+    def sees_any(self, literals: Iterable[str]) -> Reading[bool]:
+        for literal in literals:
+            if (yield from self.sees(literal)):
+                return True
+        return False
+
     def take(self, literal: str) -> Reading[bool]:
         if seen := (yield from self.sees(literal)):
             self._at += len(literal)

@@ -65,6 +65,18 @@ class Tags:
     flags: tuple[str, str] | None = None  # {type} for strings and the rest, if not the type's name
     escaped_keys: bool = False
     whole: tuple[str, str] | None = None  # around a JSON object that may stand in for the tags
+    quotes: tuple[str, str] | None = None  # may stand around a string, as CDATA's do
+
+
+@dataclass(frozen=True)
+class Elements:
+    """Arguments as nested elements that are named by their keys, and typed by the schema."""
+
+    opener: str  # begins every tag, and is followed by a key or by / and a key, and then by >
+    item: str = "item"  # the key of an array's items
+
+
+Notation = Literals | Keywords | Tags | Elements
 
 
 @dataclass(frozen=True)
@@ -72,7 +84,7 @@ class Named:
     """A call whose name comes before its arguments."""
 
     head: str
-    arguments: Literals | Keywords | Tags
+    arguments: Notation
     end: str = ""  # completes the call
     tail: str = ""  # follows it, but may be missing
 
@@ -109,6 +121,7 @@ class Thinking:
     closer: str = "</think>"
     ended_by_call: bool = False
     ended_by: tuple[str, ...] = ()  # other markers after which content follows
+    layout: tuple[str, str] = ("", "")  # the whitespace that a model writes around the closer
 
 
 @dataclass(frozen=True)
@@ -121,6 +134,7 @@ class Routing:
     prefix: str  # before a tool's name as recipient
     call_headers: tuple[str, ...]
     aside: str = ""  # a header for content that is not the final answer
+    addressing: str = "to="  # stands before a recipient
 
 
 @dataclass(frozen=True)
@@ -154,14 +168,32 @@ class Format:
     dropped: tuple[str, ...] = ()  # markers that are removed from text
     stops: tuple[str, ...] = ()  # tokens that end the turn, besides the checkpoint's own
     ids: str = "call_{long}"  # {long}, {nine}: random characters; {name}; {count}: calls so far
+    other_speakers: tuple[str, ...] = ()  # headers of their turns that start with our own markers
+
+
+PLAIN_TEXT = Format("text", (), None)
+
+
+def thought_closer(format: Format) -> str:
+    """What takes a model from a thought to where it may answer or call."""
+    assert format.thinking
+    routed = format.messages and format.messages.routing
+    return format.messages.between if format.messages and routed else format.thinking.closer
+
+
+def first_literal(pattern: str) -> str:
+    """The text with which a pattern must begin, whitespace aside. Empty if that is not fixed."""
+    first = next((p for p in pieces(pattern) if p not in (Slot.LINE, Slot.GAP)), None)
+    return first.lstrip() if isinstance(first, str) else ""
 
 
 def value_ends(format: Format) -> Iterator[str]:
     """The markers that end a string which has no quotes."""
     for body in (body for frame in format.frames for body in frame.bodies):
         notation = body.arguments if isinstance(body, Named) else body.literals
-        if not isinstance(notation, Keywords):
-            yield notation.closer if isinstance(notation, Tags) else notation.fence
+        match notation:
+            case Tags(closer=end) | Literals(fence=end) | Elements(opener=end):
+                yield end
 
 
 def strings(shape: Any) -> Iterator[str]:

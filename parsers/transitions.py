@@ -4,7 +4,7 @@ from enum import Enum, auto
 from functools import cache
 
 from parsers.markers import tags
-from parsers.shapes import Envelope, Format, Frame
+from parsers.shapes import Envelope, Format, Frame, Named, first_literal
 
 
 class Phase(Enum):
@@ -39,9 +39,10 @@ def transitions(format: Format, calls: bool) -> dict[Phase, dict[str, Target]]:
 
     strays = [frame.closer for frame in frames] + [t for t in tags(frames) if t[1] in "|｜"]
     content = _stay(Phase.CONTENT, *format.dropped, *format.stops, *strays) | shared | openers
-    for frame in frames:
-        if not frame.opener and not frame.only_first:
-            content |= dict.fromkeys(bare_starts(frame), frame)
+    if thinking and not messages:  # See `thought_openings`.
+        del content[thinking.opener], content[thinking.closer]
+    for frame in bare_frames(format) if frames else ():
+        content |= dict.fromkeys(bare_starts(frame), frame)
     thought = _stay(Phase.THINKING, *format.dropped) | shared
     if thinking and thinking.ended_by_call:
         thought |= openers
@@ -51,10 +52,42 @@ def transitions(format: Format, calls: bool) -> dict[Phase, dict[str, Target]]:
     return {Phase.CONTENT: content, Phase.THINKING: thought, Phase.HEADER: header}
 
 
+def thought_openings(format: Format) -> dict[str, Phase]:
+    """These count only at the start of a reply or straight after a call. In an answer they are
+    text, since a model that writes about thinking quotes them with the same tokens.
+    """
+    if not format.thinking or format.messages:
+        return {}
+    return {format.thinking.opener: Phase.THINKING, format.thinking.closer: Phase.CONTENT}
+
+
+@cache
+def bare_frames(format: Format) -> tuple[Frame, ...]:
+    """The frames that may begin anywhere in an answer, with no opener.
+
+    Models sometimes leave an opener out. Where the call has a marker of its own, it still counts.
+    """
+    frames = []
+    for frame in format.frames:
+        body = frame.bodies[0]
+        if not frame.opener and not frame.only_first:
+            frames.append(frame)
+        elif isinstance(body, Named) and frame.opener and not frame.listed:
+            marker = first_literal(body.head)
+            if marker and not marker[0].isalnum():
+                frames.append(Frame("", (body,), frame.closer))
+    return tuple({bare_starts(frame): frame for frame in reversed(frames)}.values())
+
+
 def bare_starts(frame: Frame) -> tuple[str, ...]:
-    """The characters with which a frame that has no opener may begin."""
-    braces = isinstance(frame.bodies[0], Envelope) and not frame.only_first
-    return ("[",) * frame.listed + ("{",) * braces
+    """The texts with which a frame that has no opener may begin."""
+    body = frame.bodies[0]
+    if isinstance(body, Named) and not frame.listed:
+        return (first_literal(body.head),)
+    starts = ["["] if frame.listed else []
+    if isinstance(body, Envelope) and not frame.only_first:
+        starts.append("{")
+    return tuple(starts)
 
 
 def starting_phase(format: Format, prompt: str, continued: bool) -> Phase:

@@ -14,12 +14,22 @@ from parsers.shapes import Format, value_ends
 
 
 class Vocabulary:
-    def __init__(self, source: str, size: int, ends: Collection[int], format: Format) -> None:
-        """`source` is a tokenizer.json, `size` the model's logits, `ends` its EOS tokens."""
+    def __init__(
+        self,
+        source: str,
+        size: int,
+        ends: Collection[int],
+        format: Format,
+        turn_ends: Collection[int] = (),
+    ) -> None:
+        """`source` is a tokenizer.json, `size` the model's logits, and `ends` its EOS tokens.
+        `turn_ends` open another speaker's turn, so they end a reply but not a plain completion.
+        """
         tokenizer = Tokenizer.from_str(source)
         added = tokenizer.get_added_tokens_decoder()
         self.size = size
-        self.ends = frozenset(token for token in ends if 0 <= token < size)
+        self.ends = frozenset(token for token in (*ends, *turn_ends) if 0 <= token < size)
+        self.completion_ends = self.ends & frozenset(ends)
         self.markers = MarkerTokens(format, {token.content: id_ for id_, token in added.items()})
         self.format = self.markers.seal(format)
         self.seals = {id_: seal for seal, id_ in self.markers.ids.items()}
@@ -50,6 +60,14 @@ class Vocabulary:
                 else [marker]
             )
         return ids
+
+    def spell(self, token: int) -> str:
+        """As the parser would read it, but for any part of a character."""
+        return self.seals.get(token) or self.bytes[token].decode(errors="ignore")
+
+    @cached_property
+    def blanks(self) -> list[int]:
+        return [token for token, piece in enumerate(self.bytes) if piece.isspace()]
 
     @cached_property
     def guidance(self) -> LLTokenizer:

@@ -7,7 +7,19 @@ from typing import Any
 from parsers.events import Call
 from parsers.patterns import write_pattern
 from parsers.schemas import type_of
-from parsers.shapes import JSON, Body, Envelope, Format, Frame, Keywords, Literals, Slot, Tags
+from parsers.shapes import (
+    JSON,
+    Body,
+    Elements,
+    Envelope,
+    Format,
+    Frame,
+    Keywords,
+    Literals,
+    Notation,
+    Slot,
+    Tags,
+)
 
 
 def write_calls(format: Format, calls: Sequence[Call]) -> str:
@@ -16,6 +28,8 @@ def write_calls(format: Format, calls: Sequence[Call]) -> str:
     if messages:
         header = messages.routing.call_headers[0] if messages.routing else "{name}"
         heads = (write_pattern(header, {Slot.NAME: call.name}) for call in calls)
+        if frame.separator is not None and not messages.routing:
+            return _frame(frame, write_pattern(frame.separator, {}).join(bodies))
         frames = (_frame(frame, body).removesuffix(messages.ends[0]) for body in bodies)
         return messages.between.join(map(str.__add__, heads, frames))
     if frame.listed:
@@ -23,6 +37,14 @@ def write_calls(format: Format, calls: Sequence[Call]) -> str:
     if frame.separator is not None:
         return _frame(frame, write_pattern(frame.separator, {}).join(bodies))
     return frame.padding.join(_frame(frame, body) for body in bodies)
+
+
+def write_preamble(format: Format, text: str) -> str:
+    """Words that come before a turn's calls."""
+    if not (messages := format.messages):
+        return text
+    heading = (messages.routing and messages.routing.aside) or format.wrapping.before_answer
+    return write_pattern(heading, {}) + text + messages.between
 
 
 def _frame(frame: Frame, inside: str) -> str:
@@ -39,13 +61,14 @@ def _body(body: Body, call: Call, number: int) -> str:
             return f"{{{name}: {arguments}}}"
         keys = [_value(keys[0], body.literals) for keys in (body.name_keys, body.argument_keys)]
         return f"{{{keys[0]}: {name}, {keys[1]}: {arguments}}}"
-    head = write_pattern(body.head, {Slot.NAME: call.name, Slot.NUMBER: str(number)})
+    slots = {Slot.NAME: call.name, Slot.NUMBER: str(number), Slot.ID: f"call{number:05}"}
+    head = write_pattern(body.head, slots)
     return (
         head + _arguments(call.arguments, body.arguments) + write_pattern(body.end + body.tail, {})
     )
 
 
-def _arguments(text: str, notation: Literals | Keywords | Tags) -> str:
+def _arguments(text: str, notation: Notation) -> str:
     if notation == JSON:
         return text  # as the model wrote it, so that the turn is found in the prefix cache
     arguments = json.loads(text)
@@ -53,6 +76,8 @@ def _arguments(text: str, notation: Literals | Keywords | Tags) -> str:
         return _value(arguments, notation)
     if isinstance(notation, Keywords):
         return f"({', '.join(f'{key}={_keyword(value)}' for key, value in arguments.items())})"
+    if isinstance(notation, Elements):
+        return _elements(arguments, notation)
     return "".join(_tag(notation, key, value) for key, value in arguments.items())
 
 
@@ -67,7 +92,17 @@ def _tag(tags: Tags, key: str, value: Any) -> str:
     flag = tags.flags[kind != "string"] if tags.flags else kind
     head = write_pattern(tags.head, {Slot.KEY: key, Slot.TYPE: flag})
     text = value if isinstance(value, str) else _value(value, JSON)
+    if tags.quotes and isinstance(value, str) and {*"<&\n"} & {*value}:
+        text = value.join(tags.quotes)
     return f"{head}{tags.padding}{text}{tags.padding}{tags.closer}"
+
+
+def _elements(value: Any, notation: Elements) -> str:
+    if not isinstance(value, dict | list):
+        return value if isinstance(value, str) else _value(value, JSON)
+    children = value.items() if isinstance(value, dict) else [(notation.item, v) for v in value]
+    opener = notation.opener
+    return "".join(f"{opener}{k}>{_elements(v, notation)}{opener}/{k}>" for k, v in children)
 
 
 def _value(value: Any, notation: Literals) -> str:

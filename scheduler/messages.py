@@ -37,6 +37,7 @@ class Language:
     tokenizer: str  # as tokenizer.json
     ends: frozenset[int]
     format: Format
+    turn_ends: frozenset[int] = frozenset()  # They open another turn, so they end a chat reply.
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Request:
     tools: Mapping[str, Schema] = field(default_factory=dict)
     grammar: str | None = None
     must_call: bool = False
-    json_answer: bool = False
+    structured: bool = False  # the content has a grammar
     stops: tuple[str, ...] = ()
     reins: Reins = field(default_factory=Reins)
     logprobs: int | None = None  # how many alternatives to report for each token

@@ -72,7 +72,7 @@ class EngineProcess:
         self._send(Progress("Warming up (a first start also compiles kernels)"))
         language: Language = self._inbox.get()
         vocabulary = Vocabulary(
-            language.tokenizer, model.vocab_size, language.ends, language.format
+            language.tokenizer, model.vocab_size, language.ends, language.format, language.turn_ends
         )
         engine, grammars = Engine(model, vocabulary, load.drafting), Grammars(vocabulary)
         sizes = model.vocab_size, model.max_length, model.pages * PAGE_SIZE, PAGE_SIZE

@@ -6,16 +6,13 @@ from logits.choice import Scores
 from logits.generation import Generation
 from logits.guide import Guide
 from logits.steering import Steering
-from parsers.events import Call, CallEnd, CallStart, Content, Event
+from parsers.events import CallEnd, CallStart, Content, Event
 from parsers.parser import Parser
 from parsers.prose import Prose
-from parsers.shapes import Format
+from parsers.shapes import PLAIN_TEXT
 from parsers.transitions import Phase
 from parsers.vocabulary import Vocabulary
-from parsers.writer import write_calls
 from scheduler.messages import Failure, Finish, Logprob, Request, Update
-
-PLAIN_TEXT = Format("text", (), None)
 
 
 class Reply:
@@ -26,8 +23,8 @@ class Reply:
             request.tools,
             request.phase,
             tokens=vocabulary.markers,
-            vet=self._fits_grammar if guide else None,
-            structured=request.json_answer,
+            guided=guide is not None,
+            structured=request.structured,
         )
         self.request = request
         self.generation = Generation(
@@ -36,13 +33,15 @@ class Reply:
             request.sampling,
             parser,
             vocabulary.decoder(first_word=request.phase is not None),
-            Steering(vocabulary, request.reins, request.sampling, list(request.tools)),
+            Steering(
+                vocabulary, request.reins, request.sampling, list(request.tools), request.structured
+            ),
             guide,
-            free_text=not (request.must_call or request.json_answer),
+            free_text=not (request.must_call or request.structured),
         )
         self.ended: Literal["stop", "length", "tool_calls"] | None = None
         self._prose = Prose(format, request.stops, may_call=bool(request.tools))
-        self._read = 0  # tokens given to the parser; a guard may be holding later ones
+        self._ends = vocabulary.ends if request.phase else vocabulary.completion_ends
         self._reported = 0
         self._unread_scores: list[Scores | None] = []
         self._reasoning_tokens = 0
@@ -55,7 +54,7 @@ class Reply:
         generation, sampling = self.generation, self.request.sampling
         generation.append(token)
         self._unread_scores.append(scores)
-        return token in generation.vocabulary.ends or len(generation.tokens) >= sampling.max_tokens
+        return self._is_end(token) or len(generation.tokens) >= sampling.max_tokens
 
     def settle(self) -> None:
         """Parses the new token. The reply may end, or a guard may take some tokens back."""
@@ -65,7 +64,11 @@ class Reply:
             generation.truncate(0)
             self._end("length")
             return
-        if token in generation.vocabulary.ends and not sampling.ignore_eos:
+        if (kept := generation.steering.rewind) is not None:
+            generation.steering.rewind = None
+            self._take_back(kept)
+            return
+        if self._is_end(token):
             self._read_to(len(generation.tokens) - 1)
             # Evaluation harnesses count on a plain completion scoring its last token too.
             if not self.request.phase and (scores := self._unread_scores[-1]):
@@ -93,47 +96,58 @@ class Reply:
             interventions = list(generation.steering.interventions.values())
             counts = cached, len(generation.tokens), self._reasoning_tokens
             end = Finish(self.ended, self._prose.stop, *counts, interventions)
-        written = len(generation.tokens) if self.ended else self._read
+        written = len(generation.tokens) if self.ended else generation.read
         update = Update(
             self.request.id, self._events, self._logprobs, written - self._reported, end
         )
         self._events, self._logprobs, self._reported = [], [], written
         return update
 
+    def _is_end(self, token: int) -> bool:
+        sampling = self.request.sampling
+        return (token in self._ends and not sampling.ignore_eos) or token in sampling.stop_token_ids
+
     def _cleared(self) -> int:
-        """How many tokens the guards let the parser see. Takes back a marker that they catch."""
+        """How many tokens steering lets the parser see. Takes back a marker that is guarded."""
         generation, steering = self.generation, self.generation.steering
         tokens = generation.tokens
-        position, guard = steering.guards.review(generation.phase, tokens, self._read)
+        position, guard = steering.guards.review(generation.phase, tokens, generation.read)
         if guard and guard.report:
             steering.report(*guard.report)
         if guard and not guard.enforced:
             return len(tokens)
         if guard:
             steering.guards.retry(position, tokens[position], guard)
-            generation.truncate(position)
-            del self._unread_scores[position - self._read :]
+            self._take_back(position)
+        elif generation.phase is Phase.THINKING:
+            return min(position, steering.cleared(tokens, generation.read))
         return position
+
+    def _take_back(self, position: int) -> None:
+        del self._unread_scores[position - self.generation.read :]
+        self.generation.truncate(position)
 
     def _read_to(self, position: int) -> None:
         generation = self.generation
-        for token in generation.tokens[self._read : position]:
+        for token in generation.tokens[generation.read : position]:
             if self._prose.stop is not None:
                 return
-            self._read += 1
+            generation.read += 1
             if scores := self._unread_scores.pop(0):
                 self.add_logprob(token, scores)
             was_thinking = generation.phase is Phase.THINKING
             events = generation.parser.feed(generation.decoder.decode(token))
             if was_thinking:
                 generation.steering.note_thought(token)
+            else:
+                generation.steering.note_answer(token)
             self._show(events)
             if was_thinking or generation.phase is Phase.THINKING:
                 self._reasoning_tokens += 1
                 self._prose.after_marker()
 
     def _show(self, events: list[Event], last: bool = False) -> None:
-        stoppable = self._read > self.request.sampling.min_tokens
+        stoppable = self.generation.read > self.request.sampling.min_tokens
         for event in self._prose.tidy(events, stoppable=stoppable, last=last):
             self._called = self._called or isinstance(event, CallEnd)
             if isinstance(event, Content | CallStart):
@@ -146,12 +160,3 @@ class Reply:
         self._show(rest + parser.finish(cut=reason == "length"), last=True)
         stopped = reason == "stop" or self._prose.stop is not None
         self.ended = ("tool_calls" if self._called else "stop") if stopped else "length"
-
-    def _fits_grammar(self, name: str, arguments: str) -> bool:
-        """Where calls have no opener, one in an unusual shape can get past the grammar."""
-        vocabulary, guide = self.generation.vocabulary, self.generation.guide
-        assert guide
-        text = write_calls(vocabulary.format, [Call(name, arguments)])
-        if self.request.phase is Phase.THINKING and vocabulary.format.thinking:
-            text = vocabulary.format.thinking.closer + text
-        return guide.allows_reply(vocabulary.encode(text))

@@ -10,6 +10,7 @@ from fastapi import Request, Response
 from fastapi.routing import APIRoute
 
 from server import limits
+from server.conversation import well_formed
 from server.errors import ApiError
 
 IN_A_THREAD = 50_000  # bytes
@@ -19,7 +20,6 @@ class JsonResponse(Response):
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
-        """In ASCII, which can also carry a lone surrogate that an error quotes."""
         return json.dumps(content, separators=(",", ":")).encode()
 
 
@@ -79,8 +79,7 @@ def parse(body: bytes) -> Any:
         raise ApiError(f"The body is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise ApiError("The body must be a JSON object.")
-    _check(value, [])
-    return value
+    return _checked(value, [])
 
 
 def _may_have_too_many_values(body: bytes) -> bool:
@@ -94,28 +93,26 @@ def _may_have_too_many_values(body: bytes) -> bool:
     return sum(map(outside.count, (b",", b"[", b"{"))) > limits.JSON_VALUES
 
 
-def _check(value: Any, path: list[str | int]) -> None:
-    fault = None
-    if isinstance(value, dict | list):
-        if len(path) >= limits.JSON_DEPTH:
-            fault, path = f"is nested more than {limits.JSON_DEPTH} deep", path[:4]
-        else:
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                path.append(key)
-                _check(key, path)
-                _check(item, path)
-                path.pop()
-    elif isinstance(value, str) and not value.isascii():
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            fault = "holds a lone surrogate, which is not a character"
-    elif isinstance(value, float) and not math.isfinite(value):
-        fault = "must be a finite number"
-    if fault:
-        raise ApiError(f"`{field_name(path)}` {fault}.", field_name(path))
+def _checked(value: Any, path: list[str | int]) -> Any:
+    """The value, with each lone surrogate in it replaced."""
+    if isinstance(value, str):
+        return well_formed(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ApiError(f"`{field_name(path)}` must be a finite number.", field_name(path))
+    if not isinstance(value, dict | list):
+        return value
+    if len(path) >= limits.JSON_DEPTH:
+        name = field_name(path[:4])
+        raise ApiError(f"`{name}` is nested more than {limits.JSON_DEPTH} deep.", name)
+    if isinstance(value, dict) and not all(map(str.isascii, value)):
+        value = {well_formed(key): item for key, item in value.items()}
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        path.append(key)
+        value[key] = _checked(item, path)
+        path.pop()
+    return value
 
 
 def field_name(path: list[str | int]) -> str:
     name = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:60]}" for step in path)
-    return name.removeprefix(".").encode(errors="backslashreplace").decode()
+    return name.removeprefix(".")

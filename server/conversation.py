@@ -5,16 +5,32 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from parsers import schemas
 from parsers.patterns import NAME_CHARACTERS
-from parsers.schemas import Schema, SchemaError, Tool
+from parsers.schemas import Answer, Schema, SchemaError, Tool
+from parsers.schemas.normal import normalise
 from server import limits
-from server.errors import ApiError
+from server.errors import ApiError, unsupported
 
 Role = Literal["system", "user", "assistant", "tool"]
-ANY_OBJECT = {"type": "object"}
 NO_PARAMETERS = {"type": "object", "properties": {}}
 _NAME = re.compile(f"{NAME_CHARACTERS}{{1,{limits.TOOL_NAME}}}")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Omission(NamedTuple):
+    """Something in a message that the model cannot take. A placeholder stands for it."""
+
+    field: str
+    what: str
+    refusable: bool = True  # It may be a person's, who can take it out and ask again.
+
+
+class Adjustment(NamedTuple):
+    """A way in which the request that was served differs from the one that was sent."""
+
+    kind: Literal["placeholder", "relaxed_schema"]
+    param: str
+    reason: str
 
 
 class PastCall(NamedTuple):
@@ -31,19 +47,13 @@ class Message:
     calls: tuple[PastCall, ...] = ()
     call_id: str = ""  # of the call that a tool message answers
     name: str = ""
+    omitted: tuple[Omission, ...] = ()
 
 
 class ToolChoice(NamedTuple):
     mode: Literal["auto", "none", "required"] = "auto"
     names: tuple[str, ...] | None = None  # the tools that may be called, if not all
     single: bool = False  # naming one tool asks for one call
-
-
-class Answer(NamedTuple):
-    """The content must be JSON that fits."""
-
-    schema: Schema
-    strict: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,6 +66,19 @@ class Conversation:
     effort: str | float | None = None
     thinking: bool | None = None  # None leaves it to the template
     continued: bool = False  # the reply goes on from the last message
+    deferred: frozenset[str] = frozenset()  # tools that may be called, but are not yet shown
+
+    @property
+    def shown_tools(self) -> list[Tool]:
+        return [tool for tool in self.tools if tool.name not in self.deferred]
+
+    @property
+    def placeholders(self) -> list[Adjustment]:
+        omissions = (omission for message in self.messages for omission in message.omitted)
+        return [
+            Adjustment("placeholder", omission.field, f"The model cannot take {omission.what}.")
+            for omission in omissions
+        ]
 
     @property
     def callable_tools(self) -> list[Tool]:
@@ -67,19 +90,31 @@ class Conversation:
             raise ApiError(f"`messages`: there must be 1 to {limits.MESSAGES} of them.", "messages")
         if len(self.tools) > limits.TOOLS:
             raise ApiError(f"`tools`: there may be {limits.TOOLS} at most.", "tools")
-        if len(json.dumps([[t.parameters for t in self.tools], self.answer])) > limits.SCHEMA_BYTES:
+        schemas = [tool.parameters for tool in self.tools], self.answer and self.answer.schema
+        if len(json.dumps(schemas)) > limits.SCHEMA_BYTES:
             raise ApiError(
                 f"The schemas are larger than {limits.SCHEMA_BYTES} bytes in all.", "tools"
             )
         self._check_tools()
+        self._check_newest_message()
         if self.answer:
             _check_schema(
-                self.answer.schema, "The schema of the response format", "response_format"
+                self.answer.schema, "The schema of the response format", self.answer.field
             )
         if self.continued and (self.answer or self.choice.mode == "required"):
             raise ApiError(
                 "A final assistant message cannot be continued under a schema.", "messages"
             )
+
+    def _check_newest_message(self) -> None:
+        """A client sends its history again with every turn, so to refuse an older message would
+        end the session. So would refusing a tool's picture, which some clients send as the user.
+        """
+        *_, before, last = None, None, *(m for m in self.messages if m.role != "system")
+        if last and last.role == "user" and not (before and before.role == "tool"):
+            for omission in last.omitted:
+                if omission.refusable:
+                    raise unsupported(omission.field, omission.what)
 
     def _check_tools(self) -> None:
         names: set[str] = set()
@@ -93,7 +128,8 @@ class Conversation:
             if tool.name in names:
                 raise ApiError(f"`tools`: two are called `{tool.name}`.", "tools")
             names.add(tool.name)
-            _check_schema(tool.parameters, f"The schema of tool `{tool.name}`", "tools")
+            if tool.strict:
+                _check_schema(tool.parameters, f"The schema of tool `{tool.name}`", "tools")
         if missing := [name for name in self.choice.names or () if name not in names]:
             raise ApiError(
                 f"`tool_choice` names {missing[0]!r:.200}, which is not in `tools`.", "tool_choice"
@@ -106,9 +142,14 @@ class Conversation:
 
 def _check_schema(schema: Schema, subject: str, param: str) -> None:
     try:
-        schemas.check(schema)
+        normalise(schema, strict=False)
     except SchemaError as error:
         raise ApiError(f"{subject} is invalid: {error}.", param) from error
+
+
+def well_formed(text: str) -> str:
+    """A client that cuts text by UTF-16 units can leave half a character, which is no text."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def as_json(value: Any) -> str:

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as ProgressBar
 
+from parsers.derivation.recognition import describe_doubt
 from scheduler.client import EngineClient
 from scheduler.messages import Progress, Ready
 from server import limits
@@ -28,6 +29,8 @@ async def run(
     engine: EngineClient, text: ModelText, listener: socket.socket, settings: Settings
 ) -> int:
     """Returns the exit status."""
+    if text.doubt:
+        log.warning("%s", describe_doubt(text.doubt, text.language.format))
     model = await _load(engine, text)
     service = Service(engine, model, text, settings)
     try:
@@ -103,9 +106,9 @@ def _banner(service: Service, text: ModelText, listener: socket.socket) -> str:
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     key = ' -H "Authorization: Bearer $REINS_API_KEY"' if service.settings.api_keys else ""
     body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}]})
-    caveat = (
-        "" if text.has_template else " (the model has no chat template, so a plain one is used)"
-    )
+    caveat = " (calls may not be read; see --format)" if text.doubt else ""
+    if not text.has_template:
+        caveat = " (the model has no chat template, so a plain one is used)"
     return (
         f"Reins is serving {service.name} at {url}/v1\n"
         f"  format   {text.language.format.name}{caveat}\n"

@@ -28,7 +28,16 @@ Stops = Annotated[
     Field(max_length=limits.STOPS),
     BeforeValidator(listed, json_schema_input_type=list[str] | str),
 ]
-Count = Annotated[int, Field(ge=1)]
+
+
+def _unlimited_as_none(value: Any) -> Any:
+    """LM Studio's and llama.cpp's clients send -1 for no limit."""
+    return None if value == -1 else value
+
+
+Unlimited = BeforeValidator(_unlimited_as_none)
+TokenLimit = Annotated[Annotated[int, Field(ge=1)] | None, Unlimited]
+TokenLimitOrZero = Annotated[Annotated[int, Field(ge=0)] | None, Unlimited]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
@@ -58,6 +67,9 @@ class Options(Wire):
     logit_bias: dict[int, Bias] = Field({}, max_length=limits.LOGIT_BIASES)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Stops = []
+    stop_token_ids: list[int] = Field(
+        [], max_length=limits.LOGIT_BIASES, description="Tokens that end the reply, unshown."
+    )
     min_tokens: int = Field(0, ge=0, description="The reply cannot end before this many tokens.")
     ignore_eos: bool = Field(False, description="Go on past the model's end-of-turn token.")
     cache_salt: str = Field(

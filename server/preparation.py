@@ -5,21 +5,31 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from parsers.grammar.frames import Demands
-from parsers.grammar.reply import reply_grammar
+from parsers.grammar.reply import ReplyGrammar, reply_grammar
 from parsers.markers import MarkerTokens
-from parsers.schemas import AnswerSchemaError, SchemaError
+from parsers.schemas import Answer, AnswerSchemaError, SchemaError
+from parsers.shapes import PLAIN_TEXT, Format
+from parsers.transitions import Phase
 from scheduler.messages import Mode, Ready, Reins, Request, Sampling
-from server.conversation import Conversation
+from server.conversation import Adjustment, Conversation
 from server.errors import ApiError, too_long
 from server.loops import find_loop
 from server.options import Options
+from server.prompt.call_ids import CallIds
 from server.prompt.language import ModelText
 from server.settings import Settings
 
 SAMPLING_FIELDS = (
     *("temperature", "top_p", "top_k", "min_p", "logit_bias", "min_tokens", "ignore_eos"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "stop_token_ids"),
 )
+MOST_LISTED = 20  # relaxations of one tool's schema
+
+
+class Prepared(NamedTuple):
+    requests: list[Request]  # one for each choice
+    call_ids: CallIds
+    adjustments: list[Adjustment]
 
 
 class Asked(NamedTuple):
@@ -42,50 +52,67 @@ class Preparer:
         added = text.renderer.tokenizer.plain.get_added_tokens_decoder()
         self._markers = MarkerTokens(text.language.format, {t.content: i for i, t in added.items()})
         self._format = self._markers.seal(text.language.format)
-        self._special = {i for i, token in added.items() if token.special} - text.language.ends
+        ends = text.language.ends | text.language.turn_ends
+        self._special = {i for i, token in added.items() if token.special} - ends
 
-    def chat(self, conversation: Conversation, asked: Asked) -> list[Request]:
+    def chat(self, conversation: Conversation, asked: Asked) -> Prepared:
         conversation.check()
         variables = asked.options.chat_template_kwargs
         prompt = self.renderer.prompt(conversation, variables, self._model.max_length)
-        tools, answer = conversation.callable_tools, conversation.answer
         must_call = conversation.choice.mode == "required"
-        grammar = None
-        if tools or answer:
-            parallel = conversation.parallel and not conversation.choice.single
-            demands = Demands(tools, must_call, parallel, *(answer or ()))
-            try:
-                grammar = reply_grammar(
-                    self._format, self._markers, self._special, prompt.phase, demands
-                )
-            except SchemaError as error:
-                field = "response_format" if isinstance(error, AnswerSchemaError) else "tools"
-                raise ApiError(str(error), field) from error
-        return self._requests(
+        parallel = conversation.parallel and not conversation.choice.single
+        demands = Demands(conversation.callable_tools, must_call, parallel, conversation.answer)
+        grammar = self._grammar(self._format, prompt.phase, demands)
+        requests = self._requests(
             prompt.tokens,
             asked,
             phase=prompt.phase,
-            tools={tool.name: tool.parameters for tool in tools},
-            grammar=grammar,
+            tools=grammar.schemas if grammar else {},
+            grammar=grammar and grammar.source,
             must_call=must_call,
-            json_answer=answer is not None,
+            structured=conversation.answer is not None,
             reins=self._reins(conversation, asked.options),
             history_length=prompt.history_length,
         )
+        relaxed = [
+            Adjustment("relaxed_schema", "tools", f"In the schema of `{name}`, {reason:.300}.")
+            for name, reasons in (grammar.relaxations.items() if grammar else ())
+            for reason in reasons[:MOST_LISTED]
+        ]
+        past = (call.id for message in conversation.messages for call in message.calls)
+        call_ids = CallIds(self.renderer.format, past)
+        return Prepared(requests, call_ids, conversation.placeholders + relaxed)
 
     def completion(
-        self, prompt: str | list[int], asked: Asked, score_prompt: bool
-    ) -> list[Request]:
-        limit = self._model.max_length
-        if isinstance(prompt, str):
-            prompt = self.renderer.tokenizer.encode(prompt, limit, add_special_tokens=True)
-        if not prompt:
-            raise ApiError("`prompt` is empty.", "prompt")
-        if len(prompt) >= limit:
-            raise too_long(limit, str(len(prompt)))
-        return self._requests(
-            prompt, asked, score_prompt=score_prompt, history_length=len(prompt) - 1
-        )
+        self, prompts: list[str | list[int]], answer: Answer | None, asked: Asked, scored: bool
+    ) -> Prepared:
+        limit, requests = self._model.max_length, []
+        grammar = self._grammar(PLAIN_TEXT, Phase.CONTENT, Demands(answer=answer))
+        for prompt in prompts:
+            if isinstance(prompt, str):
+                prompt = self.renderer.tokenizer.encode(prompt, limit, add_special_tokens=True)
+            if not prompt:
+                raise ApiError("`prompt` is empty.", "prompt")
+            if len(prompt) >= limit:
+                raise too_long(limit, str(len(prompt)))
+            requests += self._requests(
+                prompt,
+                asked,
+                grammar=grammar and grammar.source,
+                structured=answer is not None,
+                score_prompt=scored,
+                history_length=len(prompt) - 1,
+            )
+        return Prepared(requests, CallIds(PLAIN_TEXT, ()), [])
+
+    def _grammar(self, format: Format, phase: Phase, demands: Demands) -> ReplyGrammar | None:
+        if not demands.tools and not demands.answer:
+            return None
+        try:
+            return reply_grammar(format, self._markers, self._special, phase, demands)
+        except SchemaError as error:
+            answer = demands.answer if isinstance(error, AnswerSchemaError) else None
+            raise ApiError(str(error), answer.field if answer else "tools") from error
 
     def check_tokens(self, tokens: Any, field: str) -> None:
         size = self._model.vocab_size
@@ -105,12 +132,13 @@ class Preparer:
             loop = find_loop(conversation.messages, options.polling_tools)
         bias = self._settings.loop_bias if options.loop_bias is None else options.loop_bias
         forbidden = () if conversation.callable_tools else tuple(t.name for t in conversation.tools)
-        return Reins(mode, options.thinking_budget, loop, bias, forbidden)
+        return Reins(mode, options.thinking_budget, loop, bias, forbidden, in_chat=True)
 
     def _requests(self, prompt: list[int], asked: Asked, **fields: Any) -> list[Request]:
         options = asked.options
         self.check_tokens(prompt, "prompt")
         self.check_tokens(options.logit_bias, "logit_bias")
+        self.check_tokens(options.stop_token_ids, "stop_token_ids")
         if asked.max_tokens is not None and options.min_tokens > asked.max_tokens:
             raise ApiError("`min_tokens` is more than the most tokens allowed.", "min_tokens")
         given = {name: getattr(options, name) for name in SAMPLING_FIELDS}

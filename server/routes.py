@@ -14,7 +14,8 @@ from server.conversation import Conversation
 from server.dialects.chat_reply import ChatWriter
 from server.dialects.chat_request import ChatRequest
 from server.dialects.completions import CompletionRequest, CompletionWriter
-from server.dialects.messages import MessagesRequest, MessagesWriter
+from server.dialects.messages_reply import MessagesWriter
+from server.dialects.messages_request import MessagesRequest
 from server.dialects.responses_reply import ResponsesWriter
 from server.dialects.responses_request import ResponsesRequest, as_messages
 from server.dialects.writer import Json
@@ -26,7 +27,8 @@ router = APIRouter(route_class=JsonRoute)
 STARTED = int(time.time())
 NOTES = """
 Besides the standard fields, a reply has `interventions` (what steering did: `kind`, `reason`,
-`enforced`) and, if a call frame could not be delivered, `rejected_calls` (`reason`, `text`).
+`enforced`). It may have `rejected_calls` (frames that were not delivered: `reason`, `text`) and
+`adjustments` (what of the request was replaced or relaxed: `kind`, `param`, `reason`).
 """
 
 
@@ -38,8 +40,8 @@ def _service(http: Request) -> Service:
 @router.post("/v1/chat/completions", description=f"{NOTES} A thought is in `reasoning`.")
 async def chat_completions(body: ChatRequest, http: Request) -> Response:
     service = _service(http)
-    requests, ids = await service.prepare(body.conversation(), body.asked(http.state.owner))
-    return await service.reply(http, ChatWriter(service.name, requests, body, ids), body.stream)
+    prepared = await service.prepare(body.conversation(), body.asked(http.state.owner))
+    return await service.reply(http, ChatWriter(service.name, prepared, body), body.stream)
 
 
 @router.post("/v1/responses", description=f"{NOTES} Hosted tools are listed in `ignored_tools`.")
@@ -50,10 +52,10 @@ async def responses(body: ResponsesRequest, http: Request) -> Response:
     history = history + as_messages(
         [store.item(owner, i.id) if i.is_reference else i for i in body.input]
     )
-    requests, ids = await service.prepare(body.conversation(history), body.asked(owner))
+    prepared = await service.prepare(body.conversation(history), body.asked(owner))
     keep = partial(store.keep, owner, history) if body.store else lambda _: None
     return await service.reply(
-        http, ResponsesWriter(service.name, requests, ids, body, keep), body.stream
+        http, ResponsesWriter(service.name, prepared, body, keep), body.stream
     )
 
 
@@ -71,8 +73,8 @@ async def delete_response(response_id: str, http: Request) -> Json:
 @router.post("/v1/messages", description=f"{NOTES} Hosted tools are listed in `ignored_tools`.")
 async def messages(body: MessagesRequest, http: Request) -> Response:
     service = _service(http)
-    requests, ids = await service.prepare(body.conversation(), body.asked(http.state.owner))
-    writer = MessagesWriter(service.name, requests, ids, body.ignored_tools)
+    prepared = await service.prepare(body.conversation(), body.asked(http.state.owner))
+    writer = MessagesWriter(service.name, prepared, body.ignored_tools)
     return await service.reply(http, writer, body.stream)
 
 
@@ -85,12 +87,11 @@ async def count_tokens(body: MessagesRequest, http: Request) -> Json:
 async def completions(body: CompletionRequest, http: Request) -> Response:
     service, asked = _service(http), body.asked(http.state.owner)
     scored = body.echo and body.logprobs is not None
-    requests = []
-    for prompt in body.prompt:
-        requests += await asyncio.to_thread(service.preparer.completion, prompt, asked, scored)
-    writer = CompletionWriter(
-        service.name, requests, body, service.preparer.renderer.tokenizer.decode
+    preparer = service.preparer
+    prepared = await asyncio.to_thread(
+        preparer.completion, body.prompt, body.answer(), asked, scored
     )
+    writer = CompletionWriter(service.name, prepared, body, preparer.renderer.tokenizer.decode)
     return await service.reply(http, writer, body.stream)
 
 

@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from scheduler.client import EngineClient
-from scheduler.messages import Ready, Request
+from scheduler.messages import Ready
 from server import limits
 from server.bodies import JsonResponse
 from server.conversation import Conversation
@@ -22,8 +22,7 @@ from server.dialects.responses_store import ResponseStore
 from server.dialects.writer import Json, Writer
 from server.errors import ApiError
 from server.metrics import Metrics
-from server.preparation import Asked, Preparer
-from server.prompt.call_ids import CallIds
+from server.preparation import Asked, Prepared, Preparer
 from server.prompt.language import ModelText
 from server.run import Run
 from server.settings import Settings
@@ -51,13 +50,9 @@ class Service:
     def unavailable(self) -> str | None:
         return self.engine.fault or (SHUTTING_DOWN if self.draining else None)
 
-    async def prepare(
-        self, conversation: Conversation, asked: Asked
-    ) -> tuple[list[Request], CallIds]:
+    async def prepare(self, conversation: Conversation, asked: Asked) -> Prepared:
         self._check_room(asked.choices)
-        requests = await asyncio.to_thread(self.preparer.chat, conversation, asked)
-        past = (call.id for message in conversation.messages for call in message.calls)
-        return requests, CallIds(self.preparer.renderer.format, past)
+        return await asyncio.to_thread(self.preparer.chat, conversation, asked)
 
     async def tokenize(self, job: Callable[[], list[int]]) -> list[int]:
         """One at a time, since a text that need not fit the context can take much memory."""

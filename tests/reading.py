@@ -12,6 +12,8 @@ from parsers.formats import FORMATS
 from parsers.grammar.frames import Demands
 from parsers.grammar.reply import reply_grammar
 from parsers.parser import Parser
+from parsers.schemas import Answer
+from parsers.schemas.normal import normalise
 from parsers.transitions import Phase, starting_phase
 from parsers.vocabulary import Vocabulary
 from tests.checkpoints import byte_tokenizer, marker_tokens
@@ -25,7 +27,8 @@ END_TOKEN = 256
 
 def events(name, text, tools=None, size=None, thinking=False, cut=False):
     """`size` is a chunk's length, or a function that gives each one's."""
-    parser = Parser(FORMATS[name], tools, Phase.THINKING if thinking else None)
+    tools = tools and {tool: normalise(schema, strict=False) for tool, schema in tools.items()}
+    parser = Parser(FORMATS.get(name, name), tools, Phase.THINKING if thinking else None)
     found, at = [], 0
     while at < len(text):
         end = at + (size() if callable(size) else size or len(text))
@@ -48,23 +51,26 @@ def typed(value):
 
 @cache
 def vocabulary(name, as_tokens=True):
-    tokenizer = byte_tokenizer(marker_tokens(FORMATS[name]) if as_tokens else ())
-    return Vocabulary(tokenizer.to_str(), tokenizer.get_vocab_size(), [END_TOKEN], FORMATS[name])
+    """`name` may also be a format."""
+    format = FORMATS.get(name, name)
+    tokenizer = byte_tokenizer(marker_tokens(format) if as_tokens else ())
+    return Vocabulary(tokenizer.to_str(), tokenizer.get_vocab_size(), [END_TOKEN], format)
 
 
 class Guided:
     """A grammar and a parser, following the same tokens as they do in the engine."""
 
-    def __init__(self, name, *demands, as_tokens=True, thinking=False, **more):
+    def __init__(self, name, *demands, as_tokens=True, thinking=False, answer=None, **more):
         self.words = words = vocabulary(name, as_tokens)
-        demands = Demands(*demands, **more)
+        answer = Answer(answer) if isinstance(answer, dict) else answer
+        demands = Demands(*demands, answer=answer, **more)
         phase = Phase.THINKING if thinking else starting_phase(words.format, "", False)
-        source = reply_grammar(
+        source, schemas, self.relaxations = reply_grammar(
             words.format, words.markers, words.silent - words.ends, phase, demands
         )
         self._start = LLMatcher(words.guidance, source, log_level=0, limits=LIMITS)
         assert not self._start.is_error(), self._start.get_error()
-        self._parsing = {tool.name: tool.parameters for tool in demands.tools}, phase
+        self._parsing = schemas, phase
         self._structured = demands.answer is not None
         self.restart()
 
@@ -72,7 +78,7 @@ class Guided:
         self.guide = Guide(self.words, self._start)
         options = {
             "tokens": self.words.markers,
-            "vet": lambda *_: True,
+            "guided": True,
             "structured": self._structured,
         }
         self.parser = Parser(self.words.format, *self._parsing, **options)

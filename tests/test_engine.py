@@ -13,6 +13,7 @@ from parsers.events import fold
 from parsers.formats import FORMATS
 from parsers.grammar.frames import Demands
 from parsers.grammar.reply import reply_grammar
+from parsers.schemas import Answer
 from parsers.transitions import Phase
 from parsers.vocabulary import Vocabulary
 from runtime.model import Model
@@ -92,7 +93,7 @@ def varied_requests():
         "additionalProperties": False,
     }
     grammar = reply_grammar(
-        VOCABULARY.format, VOCABULARY.markers, (), Phase.CONTENT, Demands(answer=schema)
+        VOCABULARY.format, VOCABULARY.markers, (), Phase.CONTENT, Demands(answer=Answer(schema))
     )
     samplings = [
         {},
@@ -104,7 +105,7 @@ def varied_requests():
         request(i, families.random_tokens(20, i), 120, own | {"seed": i})
         for i, own in enumerate(samplings)
     ]
-    constrained = {"phase": Phase.CONTENT, "grammar": grammar, "json_answer": True}
+    constrained = {"phase": Phase.CONTENT, "grammar": grammar.source, "structured": True}
     requests.append(request(4, [5, 6], 200, {"temperature": 1.0, "seed": 1}, **constrained))
     return [*requests, request(5, families.random_tokens(20, 0), 120, stops=("e", "a", "1"))]
 

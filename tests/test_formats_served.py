@@ -114,9 +114,14 @@ def test_json_after_a_thought(served):
 
 
 def test_a_budget_closes_the_thought_in_the_formats_own_way(served):
-    skipped = "x" * len(served.server.scripted.tokenizer.encode(served.closer).ids)
-    said = served.say(f"{served.opener}abc{skipped}{served.answer}Done.", thinking_budget=3)
+    laid_out = served.name in ("hermes", "qwen_xml") and shared.SHARED.is_dir()
+    closer = f"\n{served.closer}\n\n" if laid_out else served.closer
+    skipped = "x" * len(served.server.scripted.tokenizer.encode(closer).ids)
+    script = f"{served.opener}abc{skipped}{served.answer}Done."
+    said = served.say(script, thinking_budget=3, logprobs=True)
     assert (said.reasoning, said.content, said.kinds) == ("abc", "Done.", ["thinking_budget"])
+    written = "".join(entry["token"] for entry in said.reply["choices"][0]["logprobs"]["content"])
+    assert f"abc{closer}{served.answer}Done." in written
 
 
 def test_an_opener_in_mid_thought(served):

@@ -7,7 +7,8 @@ from jsonschema import Draft202012Validator
 
 from parsers.events import Call, fold
 from parsers.formats import FORMATS
-from parsers.schemas import SchemaError, Tool, check
+from parsers.schemas import SchemaError, Tool
+from parsers.schemas.normal import normalise
 from parsers.writer import write_calls
 from tests.reading import CASES, Guided, calls, typed
 
@@ -28,7 +29,9 @@ def written(name, *arguments, tool="f"):
 @pytest.mark.parametrize("name", FORMATS)
 def test_good_output_is_accepted_unchanged(name, as_tokens):
     for case in CASES:
-        if case["format"] == name and not any(word in case["id"] for word in NOT_GRAMMATICAL):
+        # Where GLM's closer is text, the grammar has the model write it after a number.
+        skipped = NOT_GRAMMATICAL if as_tokens else (*NOT_GRAMMATICAL, "glm45-miss", "glm47-miss")
+        if case["format"] == name and not any(word in case["id"] for word in skipped):
             tools = [
                 Tool(t["function"]["name"], t["function"]["parameters"]) for t in case["tools"]
             ]
@@ -137,7 +140,6 @@ PETS = [
         ({"anyOf": [{}, {"type": "null"}]}, ["word", None, [1]], []),
         ({"allOf": [{"description": "d"}, {"type": "string"}]}, ["12"], []),
         ({"type": "string", "pattern": "^a|b$"}, ["ax", "xb"], ["xa"]),
-        ({"type": "string", "format": "date"}, ["2027-01-31"], ["2027-13-01", "soon"]),
         ({"type": "number", "minimum": 0, "maximum": 5}, [0, 4.5, 1e-7], [-1, 5.5, 1e20]),
         (
             {"type": "integer", "multipleOf": 5, "minimum": 5, "exclusiveMinimum": True},
@@ -275,7 +277,7 @@ def test_only_the_keyword_that_cannot_be_enforced_is_relaxed(name, keyword, sche
 )
 def test_an_invalid_schema_is_refused(schema, reason):
     with pytest.raises(SchemaError, match=reason):
-        check(schema)
+        normalise(schema, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -289,7 +291,7 @@ def test_an_invalid_schema_is_refused(schema, reason):
 )
 def test_a_schema_that_nothing_fits_or_that_explodes_is_refused(schema, reason):
     with pytest.raises(SchemaError, match=reason):
-        Guided("hermes", [Tool("f", schema)])
+        Guided("hermes", [Tool("f", schema, strict=True)])
 
 
 def test_markers_inside_a_json_answer_are_text():

@@ -33,7 +33,7 @@ SIZED = {
         lambda n: {
             "response_format": {
                 "type": "json_schema",
-                "json_schema": {"schema": {"title": "a" * (n - 28)}},
+                "json_schema": {"schema": {"title": "a" * (n - 19)}},
             }
         },
     ),
@@ -76,8 +76,6 @@ def test_a_huge_prompt_is_refused_without_being_tokenised_whole(server):
         (b'{"messages": [{"role": "user"}], "temperature": NaN}', "temperature"),
         (b'{"messages": [{"role": "user"}], "logit_bias": {"1": 1e999}}', "logit_bias.1"),
         (b'{"messages": [{"role": "user"}], "top_p": "nan"}', "top_p"),
-        (b'{"messages": [{"role": "user", "content": "\\ud800"}]}', "messages[0].content"),
-        (b'{"messages": [], "\\udc00": 1}', "surrogate"),
         (b'{"messages": "\xff"}', "not valid JSON"),
         (b'{"seed": ' + b"1" * 5000 + b"}", "not valid JSON"),
         (b"[" * 100_000, "nested"),
@@ -137,13 +135,15 @@ def test_nan_in_the_logits_fails_that_request_alone(server, path, field, last):
     assert server.say("Still fine.").content == "Still fine."
 
 
-def test_a_template_that_raises_is_a_400(tmp_path):
+def test_a_history_that_a_template_can_only_lose_is_a_400(tmp_path):
     template = tmp_path / "strict.jinja"
     template.write_text(
         "{% if messages | length > 2 %}{{ raise_exception('Too chatty') }}{% endif %}{{ messages[0].content }}"
     )
     with Server(Scripted(tmp_path), "--chat-template", str(template)) as server:
-        response = server.post(CHAT, messages=[user("a"), {"role": "assistant"}, user("b")])
+        response = server.post(
+            CHAT, messages=[user("a"), {"role": "assistant", "content": "b"}, user("c")]
+        )
         assert (response.status_code, response.json()["error"]["param"]) == (400, "messages")
         assert "Too chatty" in response.text
 

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+from parsers.derivation.recognition import recognise
 from parsers.formats import FORMATS
 from parsers.schemas import Tool, type_of
 from parsers.transitions import Phase
@@ -16,6 +17,7 @@ from parsers.vocabulary import Vocabulary
 from server.conversation import Conversation, Message, PastCall
 from server.dialects.chat_request import ChatRequest
 from server.prompt.call_ids import CallIds
+from server.prompt.probes import Probes
 from server.prompt.renderer import Renderer
 from server.prompt.template import Template
 from server.prompt.tokenizer import PromptTokenizer
@@ -36,8 +38,9 @@ def renderer(file):
     template = Template(
         shared.template(file) if file else TEMPLATE, {"bos_token": "", "eos_token": "<|im_end|>"}
     )
-    format = template.recognise()
-    return Renderer(byte_tokenizer(marker_tokens(format)), template, format)
+    probes = Probes(template)
+    format, _ = recognise(probes.specimens(), template.source, ())
+    return Renderer(byte_tokenizer(marker_tokens(format)), format, probes)
 
 
 def text(file, messages, tools=(TOOL,), **fields):

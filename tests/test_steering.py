@@ -88,7 +88,7 @@ def test_a_cycle_with_a_long_period_is_closed(server):
         end="",
         reasoning_effort="high",
         max_tokens=7000,
-        logit_bias={server.scripted.token(t): -100 for t in (END, "<think>")},
+        logit_bias={server.scripted.token(t): -100 for t in (END, "<|im_start|>", "<think>")},
     )
     (intervention,) = server.chat(**request)["interventions"]
     assert f"every {DISTANCE} tokens" in intervention["reason"]

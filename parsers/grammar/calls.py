@@ -1,34 +1,46 @@
 """The grammar of one call to one tool, in each kind of body."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 from parsers.frames import EXTRA_KEYS
 from parsers.grammar import scalars
-from parsers.grammar.flatten import Plain, Relax
+from parsers.grammar.elements import ElementGrammar
 from parsers.grammar.lark import BLANK, Lark, Text, either, quote
-from parsers.grammar.members import Punctuation
+from parsers.grammar.tags import TagGrammar
 from parsers.grammar.values import Order, ValueGrammar, excluding
-from parsers.schemas import Schema, SchemaError, Tool
-from parsers.shapes import JSON, PYTHON, Body, Envelope, Keywords, Literals, Named, Slot, Tags
+from parsers.markers import SEAL
+from parsers.patterns import after_first_literal
+from parsers.schemas import ANY_OBJECT, Schema, SchemaError, SchemaLimitError, Tool
+from parsers.schemas.flatten import Plain, closed
+from parsers.schemas.normal import normalise, without
+from parsers.shapes import (
+    JSON,
+    PYTHON,
+    Body,
+    Elements,
+    Envelope,
+    Frame,
+    Keywords,
+    Literals,
+    Named,
+    Slot,
+    Tags,
+)
+
+
+class Trigger(NamedTuple):
+    """Where a call has no opener: the text after which it is one, and what must follow that."""
+
+    text: list[str]
+    rest: str
 
 
 class CallRules(NamedTuple):
     whole: str
-    trigger: list[str]  # for formats with no opener: the text after which this is a call...
-    rest: str  # ...and what must follow it
-
-
-def relaxer(strict: bool) -> Relax:
-    def relax(keyword: str) -> None:
-        if strict:
-            raise SchemaError(
-                f"`{keyword}` cannot be enforced as it is used here, and strict is set"
-            )
-
-    return relax
+    triggers: list[Trigger]
 
 
 @contextmanager
@@ -36,18 +48,12 @@ def about(subject: str, kind: type[SchemaError] = SchemaError) -> Iterator[None]
     """Says whose schema an error is about."""
     try:
         yield
-    except SchemaError as error:
-        raise kind(f"{subject}: {error}.") from error
-    except RecursionError as error:
-        raise kind(f"{subject}: it refers to itself without end.") from error
+    except (SchemaError, RecursionError) as error:
+        raise kind(f"{subject}: {_reason(error)}.") from error
 
 
-def _closed(plain: Plain) -> Plain:
-    """A function takes only the parameters that it names, unless its schema says otherwise."""
-    if "properties" not in plain or "additionalProperties" in plain:
-        return plain
-    named = {key: True for key in plain.get("required", ()) if key not in plain["properties"]}
-    return plain | {"properties": plain["properties"] | named, "additionalProperties": False}
+def _reason(error: Exception) -> str:
+    return "it refers to itself without end" if isinstance(error, RecursionError) else str(error)
 
 
 @lru_cache(maxsize=64)
@@ -59,35 +65,97 @@ def _envelope_key(notation: Literals, *keys: str) -> Text:
 class CallGrammar:
     def __init__(self, lark: Lark, tool: Tool) -> None:
         self._lark = lark
-        self._tool = tool
-        self._arguments: dict[Literals | Keywords | Tags, str] = {}
+        self._name = tool.name
+        self._strict = tool.strict
+        self._order = Order.STRICT if tool.strict else Order.FREE
+        self._subject = f"The schema of tool `{tool.name}`"
+        self._faults: list[str] = []
+        self._relaxed: set[str] = set()
+        self._rules: dict[tuple[Body, str, bool], CallRules] = {}
+        forgive = None if tool.strict else self._faults.append
+        with about(self._subject):
+            self._schema = normalise(
+                tool.parameters, strict=tool.strict, forgive=forgive, relaxed=self._relaxed
+            )
 
-    def rules(self, body: Body) -> CallRules:
+    @property
+    def enforced(self) -> Schema:
+        """What the rules made so far hold a call to, in normal form."""
+        return without(self._schema, self._relaxed)
+
+    @property
+    def relaxations(self) -> list[str]:
+        return self._faults + [f"`{keyword}` is not enforced" for keyword in sorted(self._relaxed)]
+
+    def rules(self, body: Body, frame: Frame) -> CallRules:
         """A call up to where it is complete, without its body's tail."""
-        with about(f"The parameters of tool `{self._tool.name}`"):
-            return self._envelope(body) if isinstance(body, Envelope) else self._named(body)
+        key = body, frame.closer, not frame.opener
+        if key not in self._rules:
+            with about(self._subject):
+                self._rules[key] = self._relaxing(partial(self._body, body, frame))
+        return self._rules[key]
 
-    def _named(self, body: Named) -> CallRules:
+    def _relaxing(self, build: Callable[[], CallRules]) -> CallRules:
+        """A tool that is not strict takes any object, if it would otherwise take none."""
+        try:
+            with self._lark.transaction():
+                return build()
+        except (SchemaError, RecursionError) as error:
+            if self._strict or isinstance(error, SchemaLimitError):
+                raise
+            self._faults.append(f"{_reason(error)}, so any object is taken")
+        self._schema = ANY_OBJECT
+        return build()
+
+    def _body(self, body: Body, frame: Frame) -> CallRules:
+        if isinstance(body, Envelope):
+            return self._envelope(body)
         lark = self._lark
-        head = lark.pattern(body.head, {Slot.NAME: quote(self._tool.name)})
+        head = lark.pattern(body.head, {Slot.NAME: quote(self._name)})
+        if isinstance(body.arguments, Tags):
+            return self._tagged(body, frame, head)
         if isinstance(body.arguments, Keywords):
             head.append(quote("("))
-        elif isinstance(body.arguments, Literals) and head[-1:] != [BLANK]:
+        elif head[-1:] != [BLANK]:
             head.append(BLANK)
-        rest = f"{self._notated(body.arguments)} {lark.join(*lark.pattern(body.end))}"
-        return CallRules(f"{lark.join(BLANK, *head)} {rest}", head, rest)
+        rest = f"{self._arguments(body.arguments)} {lark.join(*lark.pattern(body.end))}"
+        trigger = head[:-1] if head[-1] == BLANK else head  # A lazy lexeme would match no blank.
+        return CallRules(f"{lark.join(BLANK, *head)} {rest}", [Trigger(trigger, f"BLANK {rest}")])
+
+    def _tagged(self, body: Named, frame: Frame, head: list[str]) -> CallRules:
+        lark, tags = self._lark, body.arguments
+        assert isinstance(tags, Tags)
+        # An answer may quote a call's first tag, so there it is the second that begins a call.
+        quotable = not frame.opener and not SEAL.search(body.head)
+        values = self._values(PYTHON)
+        grammar = TagGrammar(lark, values, body, frame)
+        ending = lark.join(*lark.pattern(after_first_literal(body.end))) if body.end else ""
+        ways = [
+            Trigger([BLANK, *lark.literal(follower)], f"{rest} {ending}")
+            for plain in self._objects(values)
+            for follower, rest in (grammar.ways(plain, unbarred=quotable) or {}).items()
+        ]
+        if not ways:
+            raise SchemaError("no object can fit it")
+        rests = [f"{lark.join(*way.text)} {way.rest}" for way in ways]
+        if tags.whole:
+            before, after = map(lark.pattern, (tags.whole[0], tags.whole[1] + body.end))
+            rests.append(f"{lark.join(BLANK, *before)} {self._arguments(JSON)} {lark.join(*after)}")
+        rest = lark.rule(*rests)
+        triggers = [Trigger(head + way.text, way.rest) for way in ways]
+        return CallRules(
+            f"{lark.join(BLANK, *head)} {rest}", triggers if quotable else [Trigger(head, rest)]
+        )
 
     def _envelope(self, body: Envelope) -> CallRules:
         lark, notation = self._lark, body.literals
-        name = scalars.quoted(self._tool.name, notation)
-        arguments = self._notated(notation)
+        name = scalars.quoted(self._name, notation)
+        arguments = self._arguments(notation)
         comma, close = lark.lexeme(BLANK, '","'), lark.lexeme(BLANK, '"}"')
 
         key = partial(_envelope_key, notation)
         if not body.name_keys:
-            return CallRules(
-                f'"{{" {lark.lexeme(key(self._tool.name))} {arguments} {close}', [], ""
-            )
+            return CallRules(f'"{{" {lark.lexeme(key(self._name))} {arguments} {close}', [])
         name_key, arguments_key = key(*body.name_keys), key(*body.argument_keys)
         short = lark.lexeme(scalars.quoted_string(notation, "{0,40}"))
         extra = f"{lark.lexeme(key(*EXTRA_KEYS))} {short}"
@@ -97,77 +165,38 @@ class CallGrammar:
         given = f"{lark.lexeme(arguments_key)} {arguments}"
         whole = f"{start} ({named} {comma} {given} | {given} {comma} {named}) {end}"
         typed = Text(f'({key("type")} {scalars.quoted("function", notation)} {BLANK} ",")?')
-        trigger = [quote("{"), typed, name_key, name, BLANK, quote(","), arguments_key]
-        return CallRules(whole, list(trigger), f"BLANK {arguments} {end}")
+        trigger: list[str] = [quote("{"), typed, name_key, name, BLANK, quote(","), arguments_key]
+        return CallRules(whole, [Trigger(trigger, f"BLANK {arguments} {end}")])
 
-    def _notated(self, notation: Literals | Keywords | Tags) -> str:
-        if notation not in self._arguments:
-            rules = [rule for rule in self._argument_rules(notation) if rule]
-            if not rules:
-                raise SchemaError("no object can fit them")
-            self._arguments[notation] = self._lark.rule(*rules)
-        return self._arguments[notation]
-
-    def _argument_rules(self, notation: Literals | Keywords | Tags) -> Iterator[str | None]:
-        lark, tool = self._lark, self._tool
-        literals = notation if isinstance(notation, Literals) else PYTHON
-        order = Order.SCHEMA if tool.strict else Order.FREE
-        values = ValueGrammar(lark, tool.parameters, literals, order, relaxer(tool.strict))
-        objects = (p for p in values.alternatives(tool.parameters) if p["type"] == "object")
-        for plain in map(_closed, objects):
-            known = [*plain.get("properties", ()), *plain.get("required", ())]
-            if isinstance(notation, Literals):
-                yield values.one_of([plain])
-            elif isinstance(notation, Keywords):
-                inside = values.members(
-                    plain, partial(self._keyword, values, known), values.comma()
-                )
-                yield inside and f"{inside} {lark.lexeme(BLANK, quote(')'))}"
-            else:
-                yield values.members(
-                    plain, partial(self._tag, values, notation, known), Punctuation()
-                )
-        if isinstance(notation, Tags) and notation.whole:
-            before, after = (lark.pattern(pattern) for pattern in notation.whole)
-            yield f"{lark.join(BLANK, *before)} {self._notated(JSON)} {lark.join(*after)}"
-
-    def _keyword(
-        self, values: ValueGrammar, known: list[str], key: str | None, schema: Schema
-    ) -> str | None:
-        value = values.value(schema)
-        name = quote(key) if key else excluding("/[A-Za-z_][A-Za-z0-9_]*/", map(quote, known))
-        return value and f"{self._lark.lexeme(BLANK, name, BLANK, quote('='), BLANK)} {value}"
-
-    def _tag(
-        self, values: ValueGrammar, tags: Tags, known: list[str], key: str | None, schema: Schema
-    ) -> str | None:
-        lark = self._lark
-
-        def spelled(key: str) -> Text:
-            return quote(
-                key.replace("&", "&amp;").replace('"', "&quot;") if tags.escaped_keys else key
+    def _arguments(self, notation: Literals | Keywords | Elements) -> str:
+        if isinstance(notation, Elements):
+            elements = ElementGrammar(
+                self._lark, self._schema, notation, self._order, self._relaxed
             )
+            rules = [elements.children(plain) for plain in self._objects(elements)]
+        elif isinstance(notation, Keywords):
+            values = self._values(PYTHON)
+            rules = [self._keywords(values, plain) for plain in self._objects(values)]
+        else:
+            values = self._values(notation)
+            rules = [values.one_of([plain]) for plain in self._objects(values)]
+        if not any(rules):
+            raise SchemaError("no object can fit it")
+        return self._lark.rule(*filter(None, rules))
 
-        def head(plain: Plain) -> str:
-            name = (
-                spelled(key) if key else excluding(r"/\w([\w. -]{0,62}\w)?/", map(spelled, known))
-            )
-            kind = plain["type"]
-            flags = (
-                [tags.flags[kind != "string"]]
-                if tags.flags
-                else [kind, kind.replace("integer", "number")]
-            )
-            parts = lark.pattern(tags.head, {Slot.KEY: name, Slot.TYPE: either(map(quote, flags))})
-            return lark.join(*parts, *([Text(f"{quote(tags.padding)}?")] if tags.padding else []))
+    def _values(self, notation: Literals) -> ValueGrammar:
+        return ValueGrammar(self._lark, self._schema, notation, self._order, self._relaxed)
 
-        rules = []
-        for plain in values.alternatives(schema):
-            if plain["type"] == "string":
-                value = scalars.raw_string(lark, plain, tags.closer, values.relax, tags.padding)
-                rules.append(f"{head(plain)} {value}")
-            elif literal := values.one_of([plain]):
-                rules.append(
-                    f"{head(plain)} {literal} {lark.join(BLANK, *lark.literal(tags.closer))}"
-                )
-        return lark.rule(*rules) if rules else None
+    def _objects(self, values: ValueGrammar) -> list[Plain]:
+        return [closed(p) for p in values.alternatives(self._schema) if p["type"] == "object"]
+
+    def _keywords(self, values: ValueGrammar, plain: Plain) -> str | None:
+        lark, known = self._lark, [*plain.get("properties", ()), *plain.get("required", ())]
+
+        def keyword(key: str | None, schema: Schema) -> str | None:
+            value = values.value(schema)
+            name = quote(key) if key else excluding("/[A-Za-z_][A-Za-z0-9_]*/", map(quote, known))
+            return value and f"{lark.lexeme(BLANK, name, BLANK, quote('='), BLANK)} {value}"
+
+        inside = values.separated(plain, keyword)
+        return inside and f"{inside} {lark.lexeme(BLANK, quote(')'))}"

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from parsers.grammar.calls import CallGrammar
 from parsers.grammar.lark import ANYTHING, BLANK, Lark, either, quote
-from parsers.schemas import Schema, Tool
+from parsers.grammar.tags import takes_frame_closer
+from parsers.schemas import Answer, Tool
 from parsers.shapes import JSON, Envelope, Format, Frame, Named, Routing, Slot
 
 
@@ -14,8 +15,7 @@ class Demands:
     tools: Sequence[Tool] = ()  # those that may be called
     required: bool = False
     parallel: bool = True
-    answer: Schema | None = None  # what the content must be, if it is JSON
-    strict_answer: bool = False
+    answer: Answer | None = None
 
 
 class FrameGrammar:
@@ -25,8 +25,8 @@ class FrameGrammar:
         self._lark = lark
         self._format = format
         self._demands = demands
-        self._calls = {tool.name: CallGrammar(lark, tool) for tool in demands.tools}
-        self.names = {Slot.NAME: either(map(quote, self._calls))}
+        self.calls = {tool.name: CallGrammar(lark, tool) for tool in demands.tools}
+        self.names = {Slot.NAME: either(map(quote, self.calls))}
         self.ending = lark.rule(f"BLANK {self.pattern(format.wrapping.after)}")
 
     def pattern(self, pattern: str) -> str:
@@ -35,13 +35,17 @@ class FrameGrammar:
     def bare_calls(self, frame: Frame, then: str) -> str:
         """With no opener, text is a call from where it has named a tool in a call's shape."""
         lark, body = self._lark, frame.bodies[0]
+        lead: list[str] = [BLANK if frame.only_first else ANYTHING]
         if isinstance(body, Envelope):
-            lead: list[str] = []
+            lead += [quote("["), BLANK] if frame.only_first else []
             closing = f"{lark.lexeme(BLANK, quote(']'))}?" if then == self.ending else ""
+        elif frame.listed:
+            lead += [quote("["), BLANK]
+            closing = self._list_end(frame, self._call(frame))
         else:
-            lead, closing = [quote("["), BLANK], self._list_end(frame, self._call(frame))
-        rules = (call.rules(body) for call in self._calls.values())
-        calls = (f"{lark.join(ANYTHING, *lead, *r.trigger, lazy=True)} {r.rest}" for r in rules)
+            closing = f"({self.pattern(body.tail)})? ({self.pattern(f'·{frame.closer}')})?"
+        triggers = (t for call in self.calls.values() for t in call.rules(body, frame).triggers)
+        calls = (f"{lark.join(*lead, *t.text, lazy=True)} {t.rest}" for t in triggers)
         return f"{lark.rule(*calls)} {closing} {then}"
 
     def opening(self, frame: Frame) -> str:
@@ -63,20 +67,21 @@ class FrameGrammar:
         lark, messages, frame = self._lark, self._format.messages, self._format.frames[0]
         assert messages
         ways = []
-        for name, call in self._calls.items():
+        for name, call in self.calls.items():
             values = {Slot.NAME: quote(name)}
             headers = (lark.join(*lark.pattern(header, values)) for header in routing.call_headers)
             opener = lark.join(BLANK, *lark.literal(frame.opener), BLANK) if frame.opener else ""
-            ways.append(f"{lark.rule(*headers)} {opener} {call.rules(frame.bodies[0]).whole}")
+            ways.append(
+                f"{lark.rule(*headers)} {opener} {call.rules(frame.bodies[0], frame).whole}"
+            )
         more = [f"{self.pattern(messages.between)} {start}"] * self._demands.parallel
         closer = lark.join(BLANK, *lark.literal(frame.closer))
         return f"{lark.rule(*ways)} (BLANK | {closer} {lark.rule(self.ending, *more)})"
 
     def _call(self, frame: Frame, envelopes: bool | None = None) -> str:
         bodies = [b for b in frame.bodies if envelopes in (None, isinstance(b, Envelope))]
-        return self._lark.rule(
-            *(c.rules(body).whole for body in bodies for c in self._calls.values())
-        )
+        calls = self.calls.values()
+        return self._lark.rule(*(c.rules(body, frame).whole for body in bodies for c in calls))
 
     def _list_end(self, frame: Frame, call: str) -> str:
         comma = self._lark.lexeme(BLANK, '","', BLANK)
@@ -101,6 +106,7 @@ class FrameGrammar:
             inside.append(f"{bracket} {item} {self._list_end(frame, item)}")
             if not demands.required and demands.answer is None:
                 inside.append(f"{bracket} {lark.lexeme(BLANK, quote(']'))}")
-        closes = frame.closer and not self._format.messages  # a message's end is `then`'s to read
+        # A message's end is `then`'s to read.
+        closes = frame.closer and not self._format.messages and not takes_frame_closer(first, frame)
         closer = lark.join(BLANK, *lark.literal(frame.closer)) if closes else ""
         return lark.rule(f"BLANK {lark.rule(*inside)} (BLANK | {tail} ({closer} {then})?)")

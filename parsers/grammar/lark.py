@@ -4,15 +4,14 @@ llguidance's lexer is greedy and never backs up: once one lexeme has read past t
 the shorter is lost. So text that can only come together is joined into one lexeme.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import groupby
 from json.encoder import encode_basestring
 
 from parsers.markers import SEAL
-from parsers.schemas import SchemaError
+from parsers.schemas.flatten import WorkBudget
 from parsers.shapes import Piece, Slot, pieces
-
-MAX_WORK = 100_000
 
 
 class Text(str):
@@ -48,14 +47,23 @@ class Lark:
         self.token_ids = token_ids  # by seal
         self._lines = [r"BLANK: /[ \t\r\n]{0,40}/"]
         self._names: dict[str, str] = {}
-        self.values: dict[object, str | None] = {}  # rules for schemas, shared by all tools
-        self._work = 0
+        # For each schema without references, its rule and the keywords that it relaxed.
+        self.values: dict[object, tuple[str | None, set[str]]] = {}
+        self.budget = WorkBudget()
 
-    def spend(self, work: int = 1) -> None:
-        """A small schema can expand to a vast grammar. A unit is a few microseconds."""
-        self._work += work
-        if self._work > MAX_WORK:
-            raise SchemaError(f"the request's schemas expand to more than {MAX_WORK} parts")
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """If this raises, its rules are removed, since they may name rules never defined."""
+        lines, names, values = len(self._lines), len(self._names), len(self.values)
+        try:
+            yield
+        except Exception:
+            del self._lines[lines:]
+            while len(self._names) > names:
+                self._names.popitem()
+            while len(self.values) > values:
+                self.values.popitem()
+            raise
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
@@ -107,7 +115,7 @@ class Lark:
         return result
 
     def _named(self, head: str, body: str) -> str:
-        self.spend(len(body) // 500)
+        self.budget.spend(len(body) // 500)
         if (key := head + body) not in self._names:
             declared = head.format(len(self._lines) + 1)
             self._lines.append(f"{declared}: {body}")

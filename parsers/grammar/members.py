@@ -9,58 +9,92 @@ BITS = 64  # of a parametric rule's argument
 
 
 class Member(NamedTuple):
+    """A member is its `rule`, followed by `more` if another comes and by `end` if none does."""
+
     rule: str
-    required: bool
+    more: str = ""
+    end: str = ""
+    required: bool = False
+    unbarred: bool = False  # the model cannot be kept from writing `more` or `end` out of turn
 
 
 class Punctuation(NamedTuple):
-    comma: str = ""
-    trailing: bool = False  # a comma may follow the last member
+    """What corrects an unbarred member that has ended the wrong way."""
+
+    reopen: str = ""  # after its `end`, while a required member is missing
+    close: str = ""  # after its `more`, when no member is left
+
+
+class Members(NamedTuple):
+    some: str | None  # one or more of them, if the object can have any
+    may_be_empty: bool
+
+    def rule(self, trailing: str = "") -> str:
+        if self.some is None:
+            return NOTHING
+        return f"({self.some} {trailing})?" if self.may_be_empty else f"{self.some} {trailing}"
 
 
 def members(
-    lark: Lark, known: Sequence[Member], other: str | None, marks: Punctuation, ordered: bool
-) -> str:
+    lark: Lark, known: Sequence[Member], other: Member | None, marks: Punctuation, ordered: bool
+) -> Members:
     """Each known member at most once, the required ones all, and any number of `other`."""
     required = sum(member.required for member in known)
     if ordered or len(known) < 2 - bool(other) or required > BITS:
-        some = _in_order(lark, known, other, marks)
-    else:
-        some = _in_any_order(lark, known, other, marks)
-    if some is None:
-        return NOTHING
-    some = f"{some} {marks.comma}?" if marks.trailing else some
-    return some if required else f"({some})?"
+        return Members(_in_order(lark, known, other, marks), not required)
+    return Members(_in_any_order(lark, known, other, marks), not required)
 
 
 def _in_order(
-    lark: Lark, known: Sequence[Member], other: str | None, marks: Punctuation
+    lark: Lark, known: Sequence[Member], other: Member | None, marks: Punctuation
 ) -> str | None:
-    """One or more members."""
-    rest = other and lark.rule(f"{other} ({marks.comma} {other})*")
+    rest = None
+    if other:
+        rest = lark.rule(f"({other.rule} {other.more})* {other.rule} {other.end}")
     may_end = True
-    for rule, required in reversed(known):
-        more = "" if rest is None else f"({marks.comma} {rest})" + "?" * may_end
-        skipping = [] if required or rest is None else [rest]
-        rest = lark.rule(f"{rule} {more}", *skipping)
-        may_end = may_end and not required
+    for member in reversed(known):
+        ways = [] if rest is None else [f"{member.more} {rest}"]
+        if may_end:
+            ways.append(member.end or NOTHING)
+        if member.unbarred and rest is None:
+            ways.append(f"{member.more} {marks.close}")
+        if member.unbarred and not may_end:
+            ways.append(f"{member.end} {marks.reopen} {rest}")
+        skipping = [] if member.required or rest is None else [rest]
+        rest = lark.rule(f"{member.rule} ({' | '.join(ways)})", *skipping)
+        may_end = may_end and not member.required
     return rest
 
 
 def _in_any_order(
-    lark: Lark, known: Sequence[Member], other: str | None, marks: Punctuation
+    lark: Lark, known: Sequence[Member], other: Member | None, marks: Punctuation
 ) -> str:
-    """One or more members. A bit records each of the first BITS; those beyond may repeat."""
+    """A bit records each of the first BITS members; those beyond may repeat."""
     known = sorted(known, key=lambda member: not member.required)
     required = sum(member.required for member in known)
-    pick, after = lark.reserve(), lark.reserve()
-    untracked = [member.rule for member in known[BITS:]] + ([other] if other else [])
+    untracked = [*known[BITS:], *([other] if other else [])]
+    complete, full = f"is_ones([0:{required}])", f"is_ones([0:{len(known)}])"
+    pick = lark.reserve()
+    afters: dict[tuple[str, str, bool], str] = {}
+
+    def after(member: Member) -> str:
+        if (key := (member.more, member.end, member.unbarred)) not in afters:
+            end, more = member.end or NOTHING, f"{member.more} {pick}::_"
+            ways = [
+                f"{end} %if {complete}" if required else end,
+                more if untracked else f"{more} %if not({full})",
+            ]
+            if member.unbarred and required:
+                ways.append(f"{end} {marks.reopen} {pick}::_ %if not({complete})")
+            if member.unbarred and not untracked:
+                ways.append(f"{member.more} {marks.close} %if {full}")
+            afters[key] = lark.reserve()
+            lark.define(f"{afters[key]}::_", ways)
+        return afters[key]
+
     picks = [
-        f"{member.rule} {after}::set_bit({bit}) %if bit_clear({bit})"
+        f"{member.rule} {after(member)}::set_bit({bit}) %if bit_clear({bit})"
         for bit, member in enumerate(known[:BITS])
     ]
-    lark.define(f"{pick}::_", picks + [f"{rule} {after}::_" for rule in untracked])
-    done = f" %if is_ones([0:{required}])" if required else ""
-    room = "" if untracked else f" %if not(is_ones([0:{len(known)}]))"
-    lark.define(f"{after}::_", [NOTHING + done, f"{marks.comma} {pick}::_{room}"])
+    lark.define(f"{pick}::_", picks + [f"{m.rule} {after(m)}::_" for m in untracked])
     return lark.rule(f"{pick}::0x0")

@@ -8,9 +8,10 @@ from json.encoder import encode_basestring, encode_basestring_ascii
 
 from llguidance import LLMatcher, regex_to_lark
 
-from parsers.grammar.flatten import Plain, Relax
 from parsers.grammar.lark import ANYTHING, Lark, Text, either, quote, without
 from parsers.markers import SEAL
+from parsers.schemas.flatten import Plain
+from parsers.schemas.normal import Relax
 from parsers.shapes import Literals
 
 CHECK_WORK = 20  # for asking llguidance about one scalar
@@ -23,11 +24,17 @@ _UNICODE = (
 _JSON_CHARACTER = rf'([^"\\\x00-\x1f]|\\(["\\\/bfnrt]|{_UNICODE}))'
 _PYTHON_ESCAPE = rf"\\([^xuU]|x{_HEX}{{2}}|U00(0{_HEX}|10){_HEX}{{4}}|{_UNICODE})"
 _INTEGER = "-?(0|[1-9][0-9]*)"
-_DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
+_LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"
+_DATE = f"([0-9]{{4}}-({_DAY})|({_LEAP_YEAR})-02-29)"
 _TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?([zZ]|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
-_HOST = r"[A-Za-z0-9]([A-Za-z0-9-]*[A-Za-z0-9])?(\.[A-Za-z0-9]([A-Za-z0-9-]*[A-Za-z0-9])?)*"
-# For notations other than JSON, whose strings llguidance does not know.
+_LABEL = "[A-Za-z0-9](-?[A-Za-z0-9]){0,31}"
+_HOST = rf"{_LABEL}(\.{_LABEL}){{0,6}}"
+_URI_CHARACTER = f"([A-Za-z0-9._~!$&'()*+,;=-]|%{_HEX}{{2}})"
+_URI_PATH = rf"({_URI_CHARACTER}|[:@\/?])*"
+_AUTHORITY = rf"\/\/(({_URI_CHARACTER}|:)*@)?{_URI_CHARACTER}*(:[0-9]*)?"
+# llguidance has formats only for JSON, and some of those allow too much, such as 2021-02-29.
 _FORMATS = {
     "date": _DATE,
     "time": _TIME,
@@ -36,7 +43,10 @@ _FORMATS = {
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
     "hostname": _HOST,
     "email": rf"[A-Za-z0-9_%+'-]+(\.[A-Za-z0-9_%+'-]+)*@{_HOST}",
-    "uri": r"[A-Za-z][A-Za-z0-9+.-]*:[A-Za-z0-9._~:\/?#\[\]@!$&'()*+,;=%-]*",
+    "uri": (
+        rf"[A-Za-z][A-Za-z0-9+.-]*:({_AUTHORITY}([\/?]{_URI_PATH})?"
+        rf"|\/?({_URI_CHARACTER}|[:@]){_URI_PATH})(#{_URI_PATH})?"
+    ),
 }
 _REGEX_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
@@ -50,6 +60,9 @@ def fault(expression: str) -> str:
 def native(plain: Plain) -> str:
     """llguidance's own grammar for a scalar. No option comes from the request."""
     options = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
+    if regex := _FORMATS.get(plain.get("format", "")):
+        plain = {k: v for k, v in plain.items() if k != "format"}
+        plain["allOf"] = [{"pattern": f"^({regex})$"}]
     return f"%json {json.dumps(plain | {'x-guidance': options})}"
 
 
@@ -93,8 +106,7 @@ def number(lark: Lark, plain: Plain) -> str:
 
 def string(lark: Lark, plain: Plain, notation: Literals, relax: Relax) -> str:
     if notation.fence:
-        fence = lark.literal(notation.fence)
-        return f"{lark.join(*fence)} {raw_string(lark, plain, notation.fence, relax)}"
+        return _fenced(lark, raw_text(plain, relax), notation.fence)
     if "pattern" not in plain and "format" not in plain:
         return lark.lexeme(quoted_string(notation, _length(plain)))
     forms = [lark.rule(native(plain))]
@@ -115,16 +127,13 @@ def quoted(text: str, notation: Literals) -> Text:
     return either(map(quote, dict.fromkeys(forms + [repr(text)] * notation.python)))
 
 
-def raw_string(lark: Lark, plain: Plain, closer: str, relax: Relax, padding: str = "") -> str:
-    """Unquoted text and the sealed closer that ends it."""
-    text = raw_text(plain, relax)
+def _fenced(lark: Lark, text: str, fence: str) -> str:
+    parts = lark.literal(fence)
     if text == ANYTHING:
-        return lark.join(ANYTHING, *lark.literal(closer), lazy=True)
-    if not SEAL.search(closer):
-        text = f"({text} & {without(closer)})"
-    if padding:
-        text = f"({text} {quote(padding)} | ({text} & ~({ANYTHING} {quote(padding)})))"
-    return lark.join(Text(text), *lark.literal(closer))
+        return f"{lark.join(*parts)} {lark.join(ANYTHING, *parts, lazy=True)}"
+    if not SEAL.search(fence):
+        text = f"({text} & {without(fence)})"
+    return f"{lark.join(*parts)} {lark.join(Text(text), *parts)}"
 
 
 def raw_text(plain: Plain, relax: Relax, exact: bool = False) -> str:

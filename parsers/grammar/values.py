@@ -10,38 +10,45 @@ from enum import Enum, auto
 from typing import Any
 
 from parsers.grammar import scalars
-from parsers.grammar.flatten import Flattener, Plain, Relax
-from parsers.grammar.lark import BLANK, Lark, Text, either, quote
-from parsers.grammar.members import Member, Punctuation, members
+from parsers.grammar.lark import BLANK, NOTHING, Lark, Text, either, quote
+from parsers.grammar.members import Member, Members, Punctuation, members
 from parsers.schemas import Schema, SchemaError, type_of
+from parsers.schemas.flatten import Flattener, Plain
+from parsers.schemas.normal import relaxer
+from parsers.schemas.validation import validator
 from parsers.shapes import JSON, Literals
 
 # Writes one member, given its key (None for any but the known ones) and its value's schema.
-MemberRule = Callable[[str | None, Schema], str | None]
+MemberRule = Callable[[str | None, Schema], Member | None]
 
 _ANY = tuple({"type": kind} for kind in ("string", "number", "boolean", "null", "array", "object"))
 _WORDS = {True: ("true", "True"), False: ("false", "False"), None: ("null", "None")}
-_UNENFORCEABLE = (
-    *("uniqueItems", "contains", "minProperties", "dependentRequired", "dependentSchemas"),
-    *("dependencies", "maxProperties"),
-)
+_BARE_KEY = r'/[^\s:,{}\[\]<"]([^:,{}\[\]<]*[^\s:,{}\[\]<])?/'
+_UNENFORCEABLE = ("uniqueItems", "minProperties", "maxProperties")
 
 
 class Order(Enum):
     FREE = auto()
-    SCHEMA = auto()
+    STRICT = auto()  # the schema's order, and no keyword is relaxed
     SCHEMA_IF_ALL_REQUIRED = auto()  # where a fixed order cannot make the model skip a key
 
 
 class ValueGrammar:
-    def __init__(self, lark: Lark, root: Schema, notation: Literals, order: Order, relax: Relax):
-        self.relax = relax
+    """`root` is in normal form. Keywords that are relaxed are added to `relaxed`."""
+
+    def __init__(
+        self, lark: Lark, root: Schema, notation: Literals, order: Order, relaxed: set[str]
+    ) -> None:
+        self._relaxed = [relaxed]  # a stack, with a set for each shared rule being built
         self._lark = lark
         self._notation = notation
         self._order = order
-        self._flattener = Flattener(root, relax, lark.spend)
+        self._flattener = Flattener(root, self.relax, lark.budget)
         self._recursive: dict[str, str | None] = {}
         self._reentered: set[str] = set()
+
+    def relax(self, keyword: str) -> None:
+        relaxer(self._order is Order.STRICT, self._relaxed[-1])(keyword)
 
     def alternatives(self, schema: Schema) -> list[Plain]:
         """Plain alternatives, each with a type and only keywords that can be enforced."""
@@ -50,17 +57,18 @@ class ValueGrammar:
         return [plain for plain in checked if plain is not None]
 
     def value(self, schema: Schema) -> str | None:
-        if isinstance(schema, dict):
-            schema = {k: v for k, v in schema.items() if k not in ("description", "title")}
         key = repr(schema)
-        self._lark.spend(len(key) // 200)
+        self._lark.budget.spend(len(key) // 200)
         if schema in (True, {}) or "$ref" in key:
             return self._recursive_value(key, schema)
         # Without references a schema means the same in every tool, and most are much alike.
-        shared, known = (key, self._notation, self._order), self._lark.values
+        shared, known = (key, type(self), self._notation, self._order), self._lark.values
         if shared not in known:
-            known[shared] = self.one_of(self.alternatives(schema))
-        return known[shared]
+            self._relaxed.append(set())
+            known[shared] = self.one_of(self.alternatives(schema)), self._relaxed.pop()
+        rule, relaxed = known[shared]
+        self._relaxed[-1] |= relaxed
+        return rule
 
     def _recursive_value(self, key: str, schema: Schema) -> str | None:
         if key not in self._recursive:
@@ -77,51 +85,81 @@ class ValueGrammar:
         rules = [rule for plain in plains if (rule := self._plain(plain))]
         return self._lark.rule(*rules) if rules else None
 
-    def members(self, plain: Plain, write: MemberRule, marks: Punctuation) -> str | None:
+    def members(self, plain: Plain, write: MemberRule, marks: Punctuation) -> Members | None:
         required = dict.fromkeys(plain.get("required", ()))
         other = plain.get("additionalProperties", True)
         properties = plain.get("properties", {})
         known = []
         for key in dict.fromkeys([*properties, *required]):
-            self._lark.spend()
-            if rule := write(key, properties.get(key, other)):
-                known.append(Member(rule, key in required))
+            self._lark.budget.spend()
+            if member := write(key, properties.get(key, other)):
+                known.append(member._replace(required=key in required))
             elif key in required:
                 return None
-        ordered = self._order is Order.SCHEMA or (
+        ordered = self._order is Order.STRICT or (
             self._order is Order.SCHEMA_IF_ALL_REQUIRED and all(m.required for m in known)
         )
         return members(self._lark, known, write(None, other), marks, ordered)
 
-    def comma(self) -> Punctuation:
-        return Punctuation(self._lark.lexeme(BLANK, '","'), trailing=self._notation.python)
+    def separated(
+        self, plain: Plain, write: Callable[[str | None, Schema], str | None]
+    ) -> str | None:
+        """An object's members with commas between them."""
+        comma = self._lark.lexeme(BLANK, '","')
+
+        def member(key: str | None, schema: Schema) -> Member | None:
+            rule = write(key, schema)
+            return Member(rule, more=comma) if rule else None
+
+        if (found := self.members(plain, member, Punctuation())) is None:
+            return None
+        return found.rule(trailing=f"{comma}?" if self._notation.python else "")
+
+    def items(self, plain: Plain, lead: str, comma: str) -> str | None:
+        """An array's items. `lead` stands before each, and `comma` between them."""
+        least, most = plain.get("minItems", 0), plain.get("maxItems")
+        heads = [self.value(schema) for schema in plain.get("prefixItems", ())]
+        item = self.value(plain.get("items", True))
+        if None in (*heads, item):
+            room = [*heads, item].index(None)
+            most = room if most is None else min(most, room)
+        if most is not None and most < least:
+            return None
+        heads = (heads or [item])[:most]
+        inside = ""
+        if most is None or most > len(heads):
+            spare = "" if most is None else most - len(heads)
+            inside = f"({comma} {lead} {item}){{{max(least - len(heads), 0)},{spare}}}"
+        for index, head in reversed(list(enumerate(heads))):
+            trailing = f"{comma}?" if self._notation.python and not index else ""
+            optional = "?" if index >= least else ""
+            inside = f"({comma if index else ''} {lead} {head} {inside} {trailing}){optional}"
+        return inside or NOTHING
 
     def key(self, key: Text) -> str:
         return self._lark.lexeme(BLANK, key, BLANK, '":"', BLANK)
 
     def _checked(self, plain: Plain) -> Plain | None:
         kind = plain["type"]
-        if kind in ("object", "array"):
-            for keyword in _UNENFORCEABLE:
-                if plain.get(keyword) and not _implied(plain, keyword):
-                    self.relax(keyword)
-            return self._with_open_keys(plain)
         limits = {k: v for k, v in plain.items() if k != "enum"}
         if len(limits) == 1:
             return plain
-        self._lark.spend(scalars.CHECK_WORK * (1 + len(plain.get("enum", ()))))
-        kept = scalars.enforceable(limits, self.relax)
-        if kept is None or "enum" not in plain:
-            return kept
-        values = [
-            v for v in plain["enum"] if not scalars.fault(scalars.native(kept | {"const": v}))
-        ]
-        return {"type": kind, "enum": values} if values else None
+        if "enum" in plain:
+            self._lark.budget.spend(scalars.CHECK_WORK + len(plain["enum"]))
+            values = list(filter(validator(limits, self._flattener.root).is_valid, plain["enum"]))
+            return {"type": kind, "enum": values} if values else None
+        if kind in ("object", "array"):
+            for keyword in _UNENFORCEABLE:
+                if plain.get(keyword, False) is not False and not _implied(plain, keyword):
+                    self.relax(keyword)
+            return self._with_open_keys(plain)
+        self._lark.budget.spend(scalars.CHECK_WORK)
+        return scalars.enforceable(limits, self.relax)
 
     def _with_open_keys(self, plain: Plain) -> Plain:
         """A map with one pattern for its keys is enforced, as "propertyNames"."""
         patterns, names = plain.get("patternProperties"), plain.get("propertyNames", True)
-        if names in (True, {}, {"type": "string"}):
+        if names in (True, {}, {"type": ["string"]}):
             plain = {k: v for k, v in plain.items() if k != "propertyNames"}
         elif plain.get("properties") or plain.get("required") or self._notation.fence:
             self.relax("propertyNames")
@@ -158,7 +196,7 @@ class ValueGrammar:
             elif isinstance(value, str):
                 texts.append(scalars.quoted(value, notation))
             elif isinstance(value, list | dict):
-                rules.append(str(self._plain(_exactly(value))))
+                rules.append(str(self._plain(exactly(value))))
             elif value is None or isinstance(value, bool):
                 texts += map(quote, _WORDS[value][: 1 if notation == JSON else 2])
             else:
@@ -167,35 +205,19 @@ class ValueGrammar:
 
     def _array(self, plain: Plain) -> str | None:
         lark = self._lark
-        least, most = int(plain.get("minItems", 0)), plain.get("maxItems")
-        heads = [self.value(schema) for schema in plain.get("prefixItems", ())]
-        item = self.value(plain.get("items", True))
-        if None in (*heads, item):
-            room = [*heads, item].index(None)
-            most = room if most is None else min(most, room)
-        if most is not None and most < least:
+        if (inside := self.items(plain, "", lark.lexeme(BLANK, '","', BLANK))) is None:
             return None
-        comma = lark.lexeme(BLANK, '","', BLANK)
-        heads = (heads or [item])[: None if most is None else int(most)]
-        inside = ""
-        if most is None or most > len(heads):
-            spare = "" if most is None else int(most) - len(heads)
-            inside = f"({comma} {item}){{{max(least - len(heads), 0)},{spare}}}"
-        for index, head in reversed(list(enumerate(heads))):
-            trailing = f"{comma}?" if self._notation.python and not index else ""
-            inside = f"({comma if index else ''} {head} {inside} {trailing})" + "?" * (
-                index >= least
-            )
-        return lark.rule(
-            f"{lark.lexeme(quote('['), BLANK)} {inside} {lark.lexeme(BLANK, quote(']'))}"
-        )
+        opener, closer = lark.lexeme(quote("["), BLANK), lark.lexeme(BLANK, quote("]"))
+        return lark.rule(f"{opener} {inside} {closer}")
 
     def _object(self, plain: Plain) -> str | None:
         lark, notation = self._lark, self._notation
         known = [*plain.get("properties", ()), *plain.get("required", ())]
 
         def spelled(key: str) -> Text:
-            return quote(key) if notation.fence else scalars.quoted(key, notation)
+            if not notation.fence:
+                return scalars.quoted(key, notation)
+            return either([quote(key), scalars.quoted(key, JSON)])
 
         def write(key: str | None, schema: Schema) -> str | None:
             if not (value := self.value(schema)):
@@ -203,13 +225,14 @@ class ValueGrammar:
             if key is not None:
                 return f"{self.key(spelled(key))} {value}"
             if "propertyNames" in plain and not known and not notation.fence:
-                name = self.value({"allOf": [{"type": "string"}, plain["propertyNames"]]})
-                return name and f"BLANK {name} {lark.lexeme(BLANK, quote(':'), BLANK)} {value}"
-            name = r"/[^\s:,{}\[\]<]([^:,{}\[\]<]*[^\s:,{}\[\]<])?/"
-            name = name if notation.fence else scalars.quoted_string(notation)
+                names = self.value({"allOf": [{"type": "string"}, plain["propertyNames"]]})
+                return names and f"BLANK {names} {lark.lexeme(BLANK, quote(':'), BLANK)} {value}"
+            name: str = scalars.quoted_string(notation)
+            if notation.fence:
+                name = either([_BARE_KEY, name])
             return f"{self.key(excluding(name, map(spelled, known)))} {value}"
 
-        inside = self.members(plain, write, self.comma())
+        inside = self.separated(plain, write)
         return inside and lark.rule(f'"{{" {inside} {lark.lexeme(BLANK, quote("}"))}')
 
 
@@ -228,9 +251,13 @@ def _implied(plain: Plain, keyword: str) -> bool:
     return keyword == "uniqueItems" and plain.get("maxItems", 2) < 2
 
 
-def _exactly(value: list[Any] | dict[str, Any]) -> Plain:
+def _constant(value: Any) -> Schema:
+    return {"type": type_of(value), "enum": [value]}
+
+
+def exactly(value: list[Any] | dict[str, Any]) -> Plain:
     if isinstance(value, list):
-        parts: Plain = {"prefixItems": [{"const": item} for item in value], "minItems": len(value)}
+        parts: Plain = {"prefixItems": [_constant(item) for item in value], "minItems": len(value)}
     else:
-        parts = {"properties": {k: {"const": v} for k, v in value.items()}, "required": list(value)}
+        parts = {"properties": {k: _constant(v) for k, v in value.items()}, "required": list(value)}
     return parts | {"type": type_of(value), "items": False, "additionalProperties": False}

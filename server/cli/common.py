@@ -1,3 +1,4 @@
+import os
 import sys
 from enum import StrEnum
 from typing import Annotated, Any, NoReturn
@@ -15,6 +16,12 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 def fail(message: object) -> NoReturn:
     print(f"reins: {message}", file=sys.stderr)
     raise typer.Exit(1)
+
+
+def keep_torch_out() -> None:
+    """For a process that only tokenises. transformers would import torch anyway: 2 s and 200 MB."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    sys.modules["torch"] = None  # type: ignore[assignment]
 
 
 def fetch(url: str, path: str, api_key: str, body: bytes | None = None) -> Any:

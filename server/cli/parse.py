@@ -7,19 +7,24 @@ from typing import Annotated
 
 import typer
 
-from parsers import schemas
 from parsers.events import fold
 from parsers.formats import FORMATS
 from parsers.parser import Parser
 from parsers.prose import Prose
+from parsers.schemas import Schema
+from parsers.schemas.normal import normalise
+from parsers.shapes import Format
 from parsers.transitions import Phase
-from server.cli.common import FormatName, fail
+from server.cli.common import FormatName, fail, keep_torch_out
 
 
 def parse(
     format: Annotated[
-        FormatName, typer.Option(metavar="ID", help=f"One of: {', '.join(FormatName)}.")
-    ],
+        FormatName | None, typer.Option(metavar="ID", help=f"One of: {', '.join(FormatName)}.")
+    ] = None,
+    chat_template: Annotated[
+        Path | None, typer.Option(help="A Jinja file, from which the format is derived.")
+    ] = None,
     tools: Annotated[
         Path | None, typer.Option(help="An OpenAI `tools` array. Without it, any name is a tool.")
     ] = None,
@@ -31,17 +36,21 @@ def parse(
     ] = None,
 ) -> None:
     """Read a model's raw output, and print its reasoning, content and calls as JSON."""
+    chosen = FORMATS[format] if format else None
+    if chat_template:
+        chosen = _derive(chat_template, chosen)
+    if not chosen:
+        fail("Pass --format or --chat-template.")
     text = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
-    parser = Parser(
-        FORMATS[format], _read_tools(tools) if tools else None, Phase.THINKING if thinking else None
-    )
+    phase = Phase.THINKING if thinking else None
+    parser = Parser(chosen, _read_tools(tools) if tools else None, phase)
     size = chunk or len(text) + 1
     events = [
         event
         for start in range(0, len(text), size)
         for event in parser.feed(text[start : start + size])
     ]
-    turn = fold(Prose(FORMATS[format], (), may_call=True).tidy(events + parser.finish(), last=True))
+    turn = fold(Prose(chosen, (), may_call=True).tidy(events + parser.finish(), last=True))
     for rejected in turn.rejected:
         print(f"reins: rejected {rejected.text!a:.200}: {rejected.reason!a}", file=sys.stderr)
     # Arguments are JSON already, and reading them again would round their numbers.
@@ -52,14 +61,39 @@ def parse(
     sys.stdout.buffer.write(f'{texts[:-1]}, "tool_calls": [{calls}]}}\n'.encode())
 
 
-def _read_tools(file: Path) -> dict[str, schemas.Schema]:
+def _derive(file: Path, chosen: Format | None) -> Format:
+    keep_torch_out()
+    from parsers.derivation.recognition import describe_doubt, recognise
+    from server.prompt.probes import Probes
+    from server.prompt.template import Template
+
+    try:
+        source = file.read_text("utf-8-sig")
+        template = Template(source, {"bos_token": "<s>", "eos_token": "</s>"})
+    except Exception as error:  # A template may raise anything.
+        fail(f"The chat template {file} fails: {str(error)!a:.300}.")
+    format, doubt = recognise(Probes(template).specimens(), source, (), chosen)
+    if doubt:
+        print(f"reins: {describe_doubt(doubt, format)}", file=sys.stderr)
+    return format
+
+
+def _read_tools(file: Path) -> dict[str, Schema]:
     try:
         functions = [tool.get("function", tool) for tool in json.loads(file.read_bytes())]
-        tools = {function["name"]: function.get("parameters") or {} for function in functions}
-        for schema in tools.values():
-            schemas.check(schema)
+        return {
+            function["name"]: normalise(
+                function.get("parameters") or {},
+                strict=False,
+                forgive=None if function.get("strict") else _warn,
+            )
+            for function in functions
+        }
     except (OSError, ValueError) as error:
         fail(f"Cannot use {file}: {error}.")
     except (AttributeError, KeyError, TypeError):
         fail(f'{file} must be a JSON array of {{"type": "function", "function": {{"name": ...}}}}.')
-    return tools
+
+
+def _warn(fault: str) -> None:
+    print(f"reins: relaxed a schema: {fault!a:.300}", file=sys.stderr)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from server.cli.common import FormatName, fail
+from server.cli.common import FormatName, fail, keep_torch_out
 
 
 def _flag(name: str, help: str, **more: Any) -> Any:
@@ -57,7 +57,7 @@ def serve(
         bool, _flag("DRAFTS", "Compute likely tokens ahead. Replies are the same.")
     ] = True,
     format: Annotated[
-        FormatName | None, _flag("FORMAT", "Else recognised from the template.", metavar="ID")
+        FormatName | None, _flag("FORMAT", "Else derived from the template.", metavar="ID")
     ] = None,
     chat_template: Annotated[
         Path | None, _flag("CHAT_TEMPLATE", "A Jinja file to use in place of the model's.")
@@ -177,5 +177,4 @@ def _prepare_process(remote_code: bool) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if not remote_code:
-        # This process only tokenises. transformers would import torch anyway: 2 s and 200 MB.
-        sys.modules["torch"] = None  # type: ignore[assignment]
+        keep_torch_out()

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from parsers.events import CallArguments, CallEnd, CallStart, Content, Reasoning
-from scheduler.messages import Request, Update
+from scheduler.messages import Update
 from server.dialects.writer import Json, Writer, new_id
-from server.prompt.call_ids import CallIds
+from server.preparation import Prepared
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -31,17 +31,16 @@ class Block:
 class BlockWriter(Writer):
     named_events = True
 
-    def __init__(self, model: str, requests: list[Request], ids: CallIds) -> None:
-        super().__init__(model, requests)
+    def __init__(self, model: str, prepared: Prepared) -> None:
+        super().__init__(model, prepared)
         (self.choice,) = self.choices
         self.blocks: list[Block] = []
-        self._ids = ids
         self._open: Block | None = None
 
     def chunks(self, index: int, update: Update) -> Iterator[Json]:
         for event in update.events:
             if isinstance(event, CallStart):
-                call_id = self._ids.new(event.name, event.index)
+                call_id = self.call_ids.new(event.name, event.index)
                 yield from self._begin(
                     Block("call", len(self.blocks), event.name, call_id, whole=False)
                 )
@@ -59,6 +58,9 @@ class BlockWriter(Writer):
                 yield from self._close()
         if update.end:
             yield from self._close()
+
+    def notes(self) -> Json:
+        return self.choice.notes() | self.adjustments
 
     def _begin(self, block: Block) -> Iterator[Json]:
         yield from self._close()

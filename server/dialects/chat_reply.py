@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from parsers.events import CallArguments, CallStart, Content, Event, Reasoning, fold
-from scheduler.messages import Logprob, Request, Update
+from parsers.events import Call, CallArguments, CallEnd, CallStart, Content, Event, Reasoning, fold
+from scheduler.messages import Logprob, Update
 from server.dialects.chat_request import ChatRequest
+from server.dialects.parts import custom_input
 from server.dialects.writer import Choice, Json, Writer, logprob_entries
-from server.prompt.call_ids import CallIds
+from server.preparation import Prepared
 
 
 def usage(choices: list[Choice], each: int) -> Json:
@@ -29,19 +30,18 @@ def usage(choices: list[Choice], each: int) -> Json:
 class ChatWriter(Writer):
     id_prefix = "chatcmpl-"
 
-    def __init__(
-        self, model: str, requests: list[Request], body: ChatRequest, ids: CallIds
-    ) -> None:
-        super().__init__(model, requests)
+    def __init__(self, model: str, prepared: Prepared, body: ChatRequest) -> None:
+        super().__init__(model, prepared)
         self._body = body
-        self._ids = ids
+        self._custom_tools = body.custom_tools
+        self._custom_calls: dict[int, Call] = {}  # by choice: the one being written
 
     def opening(self) -> Iterator[Json]:
         for index in range(len(self.choices)):
             yield self._chunk(index, {"role": "assistant", "content": ""})
 
     def chunks(self, index: int, update: Update) -> Iterator[Json]:
-        deltas = [delta for event in update.events if (delta := self._delta(event))]
+        deltas = [delta for event in update.events if (delta := self._delta(index, event))]
         logprobs = update.logprobs
         for delta in deltas or [{}] * bool(logprobs):
             yield self._chunk(index, delta, logprobs)
@@ -87,7 +87,7 @@ class ChatWriter(Writer):
         return self._head("chat.completion.chunk") | {"choices": [choice]}
 
     def _notes(self, only: int | None = None) -> Json:
-        notes: Json = {}
+        notes = dict(self.adjustments)
         for index in range(len(self.choices)) if only is None else [only]:
             for field, entries in self.choices[index].notes().items():
                 notes.setdefault(field, []).extend(entry | {"choice": index} for entry in entries)
@@ -101,13 +101,24 @@ class ChatWriter(Writer):
         reason = choice.ending.reason
         return "function_call" if self._body.legacy and reason == "tool_calls" else reason
 
-    def _delta(self, event: Event) -> Json | None:
+    def _delta(self, choice: int, event: Event) -> Json | None:
+        """A custom tool's call goes in one piece, since its input must be decoded from JSON."""
+        custom = self._custom_calls.get(choice)
         match event:
             case Content(text):
                 return {"content": text}
             case Reasoning(text):
                 return {"reasoning": text}
+            case CallStart(_, name) if name in self._custom_tools:
+                self._custom_calls[choice] = Call(name, "")
+                return None
+            case CallArguments(_, text) if custom:
+                custom.arguments += text
+                return None
+            case CallEnd(index) if custom:
+                call = {"index": index} | self._call(index, custom.name, custom.arguments)
             case CallStart(index, name):
+                self._custom_calls.pop(choice, None)
                 call = {"index": index} | self._call(index, name, "")
             case CallArguments(index, text):
                 call = {"index": index, "function": {"arguments": text}}
@@ -116,8 +127,15 @@ class ChatWriter(Writer):
         return {"function_call": call["function"]} if self._body.legacy else {"tool_calls": [call]}
 
     def _call(self, index: int, name: str, arguments: str) -> Json:
-        function = {"name": name, "arguments": arguments}
-        return {"id": self._ids.new(name, index), "type": "function", "function": function}
+        call_id = self.call_ids.new(name, index)
+        if name in self._custom_tools:
+            custom = {"name": name, "input": custom_input(arguments)}
+            return {"id": call_id, "type": "custom", "custom": custom}
+        return {
+            "id": call_id,
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
+        }
 
     def _message(self, choice: Choice) -> Json:
         turn = fold(choice.events)

@@ -2,41 +2,19 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from parsers.schemas import Tool
 from server import limits
 from server.conversation import Conversation, Message, PastCall, Role, ToolChoice
-from server.dialects.parts import (
-    AnswerFormat,
-    Arguments,
-    Effort,
-    Function,
-    JsonSchema,
-    Parts,
-    text_of,
-)
+from server.dialects.constraints import Constrained
+from server.dialects.content import Parts, placeholder, read_parts, result_parts
+from server.dialects.parts import Arguments, Effort, Function, custom_arguments, custom_tool
 from server.errors import ApiError, unsupported
-from server.options import Count, Options, Wire
+from server.options import TokenLimit, Wire
 from server.preparation import Asked
 
 _ROLES: dict[str, Role] = {"developer": "system", "function": "tool"}
-# Each would change the answer, so ignoring it would be a silent fault.
-_REFUSED = {
-    "audio": "audio output",
-    "web_search_options": "web search",
-    **dict.fromkeys(
-        (
-            "guided_json",
-            "guided_regex",
-            "guided_choice",
-            "guided_grammar",
-            "structured_outputs",
-            "grammar",
-        ),
-        "this way to constrain output (use `response_format`)",
-    ),
-}
 
 
 class CalledFunction(Wire):
@@ -44,9 +22,24 @@ class CalledFunction(Wire):
     arguments: Arguments = "{}"
 
 
+class Custom(Wire):
+    """A custom tool, or a call to one."""
+
+    name: str = ""
+    description: str = ""
+    format: dict[str, Any] = {}
+    input: Any = ""
+
+
 class ToolCall(Wire):
     id: str = ""
-    function: CalledFunction
+    function: CalledFunction = CalledFunction()
+    custom: Custom | None = None
+
+    def past(self) -> PastCall:
+        if self.custom:
+            return PastCall(self.id, self.custom.name, custom_arguments(self.custom.input))
+        return PastCall(self.id, self.function.name, self.function.arguments)
 
 
 class ChatMessage(Wire):
@@ -61,28 +54,41 @@ class ChatMessage(Wire):
     name: str = ""
     audio: Any = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_any_result(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("role") in ("tool", "function"):
+            return data | {"content": result_parts(data.get("content"))}
+        return data
+
     def message(self, field: str) -> Message:
+        text, omitted = read_parts(self.content, f"{field}.content")
         if self.audio:
-            raise unsupported(f"{field}.audio", "audio")
+            stand_in, more = placeholder(f"{field}.audio", "audio")
+            text, omitted = text or stand_in, omitted + more
         legacy = [ToolCall(function=self.function_call)] if self.function_call else []
-        calls = (
-            PastCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls or legacy
-        )
         return Message(
             _ROLES.get(self.role) or self.role,  # type: ignore[arg-type]
-            text_of(self.content, f"{field}.content") or self.refusal,
+            text or self.refusal,
             self.reasoning or self.reasoning_content or "".join(p.thought for p in self.content),
-            tuple(calls) if self.role == "assistant" else (),
+            tuple(c.past() for c in self.tool_calls or legacy) if self.role == "assistant" else (),
             self.tool_call_id,
             self.name,
+            omitted,
         )
 
 
-class ChatTool(Wire):
+class ChatTool(Custom):
+    """Some clients write a custom tool's fields beside its type, as in the Responses API."""
+
     type: str = "function"
     function: Function | None = None
+    custom: Custom | None = None
 
     def tool(self, field: str) -> Tool:
+        if self.type == "custom":
+            custom = self.custom or self
+            return custom_tool(custom.name, custom.description, custom.format)
         if self.type != "function":
             raise unsupported(
                 f"{field}.type", f"a tool of type {self.type!r:.50} in chat completions"
@@ -99,11 +105,8 @@ class AllowedTools(Wire):
 
 class NamedChoice(Wire):
     function: CalledFunction | None = None
+    custom: Custom | None = None
     allowed_tools: AllowedTools | None = None
-
-
-class ResponseFormat(AnswerFormat):
-    spec: JsonSchema | None = Field(default=None, alias="json_schema")
 
 
 class StreamOptions(Wire):
@@ -114,18 +117,15 @@ class Prediction(Wire):
     content: Parts = []
 
 
-class ChatRequest(Options):
-    model_config = Options.model_config | {"extra": "allow"}
-
+class ChatRequest(Constrained):
     messages: list[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES)
     tools: list[ChatTool] = Field([], max_length=limits.TOOLS)
     tool_choice: Literal["auto", "none", "required"] | NamedChoice | None = None
     functions: list[Function] = Field([], max_length=limits.TOOLS)
     function_call: Literal["auto", "none"] | CalledFunction = "auto"
     parallel_tool_calls: bool = True
-    response_format: ResponseFormat = ResponseFormat()
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
+    max_tokens: TokenLimit = None
+    max_completion_tokens: TokenLimit = None
     n: int = Field(1, ge=1, le=limits.CHOICES)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
@@ -133,16 +133,24 @@ class ChatRequest(Options):
     reasoning_effort: Effort | Annotated[float, Field(ge=0, lt=1)] | None = None
     prediction: Prediction = Prediction()
     modalities: list[str] = []
+    audio: Any = None
+    web_search_options: Any = None
     continue_final_message: bool = Field(False, description="Go on writing the last message.")
 
     @property
     def legacy(self) -> bool:
         return bool(self.functions) and not self.tools
 
+    @property
+    def custom_tools(self) -> set[str]:
+        return {(tool.custom or tool).name for tool in self.tools if tool.type == "custom"}
+
     def conversation(self) -> Conversation:
-        for field, what in _REFUSED.items():
-            if (self.model_extra or {}).get(field) is not None:
-                raise unsupported(field, what)
+        # Each would change the answer, so ignoring it would be a silent fault.
+        if self.audio is not None:
+            raise unsupported("audio", "audio output")
+        if self.web_search_options is not None:
+            raise unsupported("web_search_options", "web search")
         if other := set(self.modalities) - {"text"}:
             raise unsupported("modalities", f"{min(other)!r:.50} output")
         tools = [tool.tool(f"tools[{index}]") for index, tool in enumerate(self.tools)]
@@ -151,14 +159,14 @@ class ChatRequest(Options):
             tools or [function.tool() for function in self.functions],
             self._choice(),
             self.parallel_tool_calls and not self.legacy,
-            self.response_format.answer("response_format", self.response_format.spec),
+            self.answer(),
             self.reasoning_effort,
             continued=self.continue_final_message,
         )
 
     def asked(self, owner: str) -> Asked:
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
-        prediction = text_of(self.prediction.content, "prediction.content")
+        prediction = read_parts(self.prediction.content, "prediction.content").text
         return Asked(
             self, owner, self.max_completion_tokens or self.max_tokens, self.n, logprobs, prediction
         )
@@ -167,7 +175,11 @@ class ChatRequest(Options):
         match self.tool_choice or self.function_call:
             case "auto" | "none" | "required" as mode:
                 return ToolChoice(mode)
-            case CalledFunction(name=name) | NamedChoice(function=CalledFunction(name=name)):
+            case (
+                CalledFunction(name=name)
+                | NamedChoice(function=CalledFunction(name=name))
+                | NamedChoice(custom=Custom(name=name))
+            ):
                 return ToolChoice("required", (name,), single=True)
             case NamedChoice(allowed_tools=AllowedTools(mode=mode, tools=tools)):
                 return ToolChoice(

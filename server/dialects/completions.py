@@ -7,14 +7,15 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, StrictInt
 
 from parsers.events import Event, fold
-from scheduler.messages import Logprob, Request, Update
+from scheduler.messages import Logprob, Update
 from server import limits
 from server.dialects.chat_reply import usage
 from server.dialects.chat_request import StreamOptions
+from server.dialects.constraints import Constrained
 from server.dialects.writer import Json, Writer, token_text
 from server.errors import ApiError, unsupported
-from server.options import Options
-from server.preparation import Asked
+from server.options import TokenLimitOrZero
+from server.preparation import Asked, Prepared
 
 
 def _as_batch(prompt: Any) -> Any:
@@ -25,11 +26,11 @@ def _as_batch(prompt: Any) -> Any:
 _Prompt = str | list[StrictInt]
 
 
-class CompletionRequest(Options):
+class CompletionRequest(Constrained):
     prompt: Annotated[
         list[_Prompt], BeforeValidator(_as_batch, json_schema_input_type=_Prompt | list[_Prompt])
     ]
-    max_tokens: int = Field(16, ge=0)
+    max_tokens: TokenLimitOrZero = 16
     n: int = Field(1, ge=1)
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
@@ -53,14 +54,14 @@ class CompletionWriter(Writer):
     def __init__(
         self,
         model: str,
-        requests: list[Request],
+        prepared: Prepared,
         body: CompletionRequest,
         decode: Callable[[list[int]], str],
     ):
-        super().__init__(model, requests)
+        super().__init__(model, prepared)
         self._body = body
         self._decode = decode
-        self._offsets = [0] * len(requests)  # of the next token, when streaming
+        self._offsets = [0] * len(self.choices)  # of the next token, when streaming
         self._begun: set[int] = set()
 
     def opening(self) -> Iterator[Json]:

@@ -2,17 +2,15 @@
 
 import base64
 import itertools
-import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from scheduler.messages import Request
 from server.dialects.blocks import Block, BlockWriter
-from server.dialects.parts import CUSTOM_INPUT
+from server.dialects.parts import custom_input
 from server.dialects.responses_request import THOUGHT_PREFIX, ResponsesRequest
 from server.dialects.writer import Json, logprob_entries
 from server.errors import ApiError
-from server.prompt.call_ids import CallIds
+from server.preparation import Prepared
 
 # For each kind of item: its id's prefix, the name of its events, and the field that they fill.
 _ITEMS = {
@@ -29,12 +27,11 @@ class ResponsesWriter(BlockWriter):
     def __init__(
         self,
         model: str,
-        requests: list[Request],
-        ids: CallIds,
+        prepared: Prepared,
         body: ResponsesRequest,
         keep: Callable[[Json], None],
     ) -> None:
-        super().__init__(model, requests, ids)
+        super().__init__(model, prepared)
         self._body = body
         self._keep = keep
         self._numbers = itertools.count()
@@ -88,7 +85,7 @@ class ResponsesWriter(BlockWriter):
     def whole(self) -> Json:
         finish, prompt = self.choice.ending, len(self.choice.request.prompt)
         cut = finish.reason == "length"
-        response = self._response("incomplete" if cut else "completed") | self.choice.notes()
+        response = self._response("incomplete" if cut else "completed") | self.notes()
         response["incomplete_details"] = {"reason": "max_output_tokens"} if cut else None
         response["output"] = [self._item(block, done=True) for block in self.blocks if block.whole]
         response["usage"] = {
@@ -147,7 +144,7 @@ class ResponsesWriter(BlockWriter):
         item |= {"call_id": block.call_id, "name": declared.name}
         item |= {"namespace": declared.namespace} if declared.namespace else {}
         if declared.custom:
-            return item | {"input": json.loads(block.text)[CUSTOM_INPUT] if done else ""}
+            return item | {"input": custom_input(block.text) if done else ""}
         return item | {"arguments": block.text}
 
     def _response(self, status: str) -> Json:

@@ -10,24 +10,17 @@ from pydantic import BeforeValidator, Field
 
 from parsers.schemas import Tool
 from server import limits
-from server.conversation import Conversation, Message, PastCall, Role, ToolChoice, as_json
-from server.dialects.parts import (
-    CUSTOM_INPUT,
-    AnswerFormat,
-    Arguments,
-    Effort,
-    Function,
-    Part,
-    Parts,
-    custom_tool,
-    text_of,
-)
+from server.conversation import Conversation, Message, Omission, PastCall, Role, ToolChoice
+from server.dialects.constraints import AnswerFormat, Constrained
+from server.dialects.content import Part, Parts, placeholder, read_parts, result_parts
+from server.dialects.parts import Arguments, Effort, Function, custom_arguments, custom_tool
 from server.errors import ApiError, unsupported
-from server.options import Count, Options, Wire
+from server.options import TokenLimit, Wire
 from server.preparation import Asked
 
 # Some clients keep only a thought's `encrypted_content`. Ours is the text itself, in base64.
 THOUGHT_PREFIX = "reins:"
+_ADD_TOOLS = ("additional_tools", "tool_search_output")  # types of item
 
 
 class Item(Wire):
@@ -41,8 +34,10 @@ class Item(Wire):
     name: str = ""
     namespace: str = ""
     arguments: Arguments = "{}"
-    input: str = ""
-    output: Parts = []
+    input: Any = ""
+    output: Any = None
+    author: Any = ""
+    tools: list["ResponseTool"] = []
 
     @property
     def is_reference(self) -> bool:
@@ -52,29 +47,40 @@ class Item(Wire):
         match self.type:
             case "message" | "":
                 role: Role = "system" if self.role == "developer" else self.role or "user"
-                return Message(role, text_of(self.content, f"{field}.content"))
+                text, omitted = read_parts(self.content, f"{field}.content")
+                return Message(role, text, omitted=omitted)
+            case "agent_message":
+                text, omitted = read_parts(self.content, f"{field}.content")
+                heading = f"Message from {self.author}:\n" if self.author else ""
+                omitted = tuple(omission._replace(refusable=False) for omission in omitted)
+                return Message("user", heading + text, omitted=omitted)
             case "reasoning":
-                return Message("assistant", reasoning=self._thought(field))
+                return self._thought(field)
             case "function_call" | "custom_tool_call":
                 custom = self.type == "custom_tool_call"
-                arguments = as_json({CUSTOM_INPUT: self.input}) if custom else self.arguments
+                arguments = custom_arguments(self.input) if custom else self.arguments
                 call = PastCall(self.call_id, _qualified(self.namespace, self.name), arguments)
                 return Message("assistant", calls=(call,))
             case "function_call_output" | "custom_tool_call_output":
-                return Message(
-                    "tool", text_of(self.output, f"{field}.output"), call_id=self.call_id
-                )
-            case kind if kind.endswith(("_search_call", "_search_output")):
-                return None  # another server's use of a hosted tool
-        raise unsupported(field, f"an item of type {self.type!r:.50}")
+                text, omitted = read_parts(result_parts(self.output), f"{field}.output")
+                return Message("tool", text, call_id=self.call_id, omitted=omitted)
+            case kind if kind.endswith(("_search_call", "_search_output")) or kind in _ADD_TOOLS:
+                return None  # It is another server's use of a hosted tool, or it only adds tools.
+        text, omitted = placeholder(field, self.type, "an item")
+        role = "tool" if self.type.endswith("_output") else "assistant"
+        return Message(role, text, call_id=self.call_id, omitted=omitted)
 
-    def _thought(self, field: str) -> str:
+    def _thought(self, field: str) -> Message:
         if self.content or not self.encrypted_content.startswith(THOUGHT_PREFIX):
-            return "".join(part.text for part in self.content or self.summary)
+            return Message(
+                "assistant", reasoning="".join(p.text for p in self.content or self.summary)
+            )
         try:
-            return base64.b64decode(self.encrypted_content.removeprefix(THOUGHT_PREFIX)).decode()
-        except ValueError as error:
-            raise ApiError(f"`{field}.encrypted_content` is damaged.", field) from error
+            thought = base64.b64decode(self.encrypted_content.removeprefix(THOUGHT_PREFIX)).decode()
+        except ValueError:
+            omission = Omission(f"{field}.encrypted_content", "a thought that is damaged")
+            return Message("assistant", omitted=(omission,))
+        return Message("assistant", reasoning=thought)
 
 
 def _qualified(namespace: str, name: str) -> str:
@@ -128,7 +134,7 @@ class ReasoningOptions(Wire):
     effort: Effort | None = None
 
 
-class ResponsesRequest(Options):
+class ResponsesRequest(Constrained):
     input: Annotated[
         list[Item],
         Field(max_length=limits.MESSAGES),
@@ -140,7 +146,7 @@ class ResponsesRequest(Options):
     parallel_tool_calls: bool = True
     text: Text = Text()
     reasoning: ReasoningOptions = ReasoningOptions()
-    max_output_tokens: Count | None = None
+    max_output_tokens: TokenLimit = None
     previous_response_id: str | None = None
     store: bool = True
     include: list[str] = []
@@ -152,7 +158,8 @@ class ResponsesRequest(Options):
 
     @cached_property
     def declared(self) -> dict[str, Declared]:
-        return {entry.tool.name: entry for entry in _declared(self.tools, "")}
+        added = [tool for item in self.input if item.type in _ADD_TOOLS for tool in item.tools]
+        return {entry.tool.name: entry for entry in _declared([*self.tools, *added], "")}
 
     def conversation(self, history: list[Message]) -> Conversation:
         """`history` holds the earlier responses' messages and then this request's."""
@@ -165,12 +172,15 @@ class ResponsesRequest(Options):
                 raise unsupported(field, what)
         if not history:
             raise ApiError("`input` is empty.", "input")
+        # A name that `tools` repeats is kept, so that the conversation's own check refuses it.
+        tools = [entry.tool for entry in _declared(self.tools, "")]
+        tools += [entry.tool for entry in self.declared.values()][len({t.name for t in tools}) :]
         return Conversation(
             [Message("system", self.instructions or "")] * bool(self.instructions) + history,
-            [entry.tool for entry in _declared(self.tools, "")],
+            tools,
             self._choice(),
             self.parallel_tool_calls,
-            AnswerFormat.model_validate(self.text.format).answer("text.format"),
+            self.answer(AnswerFormat.model_validate(self.text.format).answer("text.format")),
             self.reasoning.effort,
         )
 
@@ -229,6 +239,7 @@ def as_messages(items: list[Item]) -> list[Message]:
             content="".join(part.content for part in run),
             reasoning="".join(part.reasoning for part in run),
             calls=tuple(call for part in run for call in part.calls),
+            omitted=tuple(omission for part in run for omission in part.omitted),
         )
         for run in runs
     ]

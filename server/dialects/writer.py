@@ -10,6 +10,7 @@ from typing import Any
 from parsers.events import Event, Rejected
 from scheduler.messages import Finish, Logprob, Request, Update
 from server.errors import ApiError
+from server.preparation import Prepared
 
 Json = dict[str, Any]
 
@@ -47,11 +48,14 @@ class Writer(ABC):
     id_prefix: str
     named_events = False  # each event has an `event:` line that repeats its type, and no [DONE]
 
-    def __init__(self, model: str, requests: list[Request]) -> None:
+    def __init__(self, model: str, prepared: Prepared) -> None:
         self.id = new_id(self.id_prefix)
         self.model = model
         self.created = int(time.time())
-        self.choices = [Choice(request) for request in requests]
+        self.choices = [Choice(request) for request in prepared.requests]
+        self.call_ids = prepared.call_ids
+        adjustments = [adjustment._asdict() for adjustment in prepared.adjustments]
+        self.adjustments: Json = {"adjustments": adjustments} if adjustments else {}
 
     def record(self, index: int, update: Update) -> Iterable[Json]:
         choice = self.choices[index]

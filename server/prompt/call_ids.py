@@ -28,10 +28,14 @@ def is_ours(call_id: str) -> bool:
     return len(body) > _CHECK and _digest(body[:-_CHECK], _CHECK) == body[-_CHECK:]
 
 
-def fitted(format: Format, call_id: str) -> str:
-    """An id from history, which another server may have made, as the template will take it."""
-    fits = format.ids != "{nine}" or re.fullmatch("[A-Za-z0-9]{9}", call_id)
-    return call_id if fits else _digest(call_id, 9)
+def fitted(format: Format, call_id: str, name: str, count: int) -> str:
+    """An id from history, which another server may have made, as the model would have it."""
+    if format.ids == "{nine}":
+        return call_id if re.fullmatch("[A-Za-z0-9]{9}", call_id) else _digest(call_id, 9)
+    if "{name}" in format.ids:
+        own = re.fullmatch(re.escape(format.ids.format(name=name, count="")) + "[0-9]+", call_id)
+        return call_id if own else format.ids.format(name=name, count=count)
+    return call_id
 
 
 class CallIds:

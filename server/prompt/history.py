@@ -1,42 +1,52 @@
 """Rewrites a conversation into the messages that one template can render without losing any."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import count, groupby
+from itertools import groupby
 from typing import Any
 
 from parsers.events import Call
 from parsers.shapes import Format
 from parsers.writer import write_calls
-from server.conversation import Message, PastCall, as_json
+from server.conversation import Message, PastCall, as_json, well_formed
 from server.prompt import wording
-from server.prompt.call_ids import fitted, is_ours
-from server.prompt.template import Template, Turn
+from server.prompt.abilities import Abilities
+from server.prompt.call_ids import is_ours
+from server.prompt.pairing import paired
+from server.prompt.probes import Probes
+from server.prompt.splices import Splices
+from server.prompt.template import Turn
 
-_BROKEN = (
-    "malformed_arguments"  # the key under which a template is shown arguments that are not JSON
-)
+_BROKEN = "malformed_arguments"  # the key under which arguments that are not JSON are shown
+_AWKWARD = re.compile(r"""['"\\]|^\s|\s$""")
 
 
 class History:
-    def __init__(self, template: Template, format: Format, defuse: Callable[[Any], Any]) -> None:
-        self._template = template
+    def __init__(
+        self, probes: Probes, abilities: Abilities, format: Format, defuse: Callable[[Any], Any]
+    ) -> None:
+        self.abilities = abilities
+        self._probes = probes
         self._format = format
         self._defuse = defuse
 
-    def turns(self, messages: list[Message], instructions: str) -> list[Turn]:
+    def turns(
+        self, messages: list[Message], instructions: str, continued: bool, splices: Splices
+    ) -> list[Turn]:
         """`instructions` are ours, already safe, and join the system prompt."""
-        template = self._template
-        messages = [self._safe(message) for message in _paired(messages)]
-        if not template.takes_parallel_calls:
+        can = self.abilities
+        messages = list(paired([self._safe(message) for message in messages], self._format))
+        if not can.takes_empty_answer:
+            kept = len(messages) - continued
+            messages = [m for m in messages[:kept] if not _is_empty_answer(m)] + messages[kept:]
+        if not can.takes_parallel_calls:
             messages = list(_one_call_a_turn(messages))
-        if not template.shows_results:
+        if not can.shows_results:
             messages = list(_results_as_user(messages))
-        messages = self._placed_system(messages, instructions)
-        if not template.takes_runs:
-            messages = _merged_runs(messages)
-        return [self._turn(message) for message in messages]
+        messages = self._with_user_turns(self._placed_system(messages, instructions), continued)
+        return [self._turn(message, splices) for message in self._merged_runs(messages)]
 
     def _safe(self, message: Message) -> Message:
         content, reasoning = message.content, message.reasoning
@@ -49,123 +59,123 @@ class History:
         ):
             thought, closed, rest = content.lstrip().partition(thinking.closer)
             if closed and not reasoning:
-                content, reasoning = (
-                    rest.lstrip("\n"),
-                    thought.removeprefix(thinking.opener).strip("\n"),
-                )
+                content = rest.lstrip("\n")
+                reasoning = thought.removeprefix(thinking.opener).strip("\n")
         content, reasoning, name = self._defuse([content, reasoning, message.name])
         return replace(message, content=content, reasoning=reasoning, name=name)
 
     def _placed_system(self, messages: list[Message], instructions: str) -> list[Message]:
         """A late system message stays where it is, or every cached page after the first is lost."""
-        template = self._template
+        can = self.abilities
         lead = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
-        texts = [message.content for message in messages[:lead]] + [instructions] * bool(
-            instructions
-        )
+        texts = [message.content for message in messages[:lead]]
+        texts += [instructions] if instructions else []
         rest = [
-            replace(m, role="user") if m.role == "system" and not template.shows_late_system else m
+            replace(m, role="user") if m.role == "system" and not can.shows_late_system else m
             for m in messages[lead:]
         ]
-        first = Message("system" if template.shows_system else "user", "\n\n".join(texts))
-        return [first] * bool(texts) + rest
+        first = Message("system" if can.shows_system else "user", "\n\n".join(texts))
+        return [first, *rest] if texts else rest
 
-    def _turn(self, message: Message) -> Turn:
-        template, content, reasoning = self._template, message.content, message.reasoning
-        turn: Turn = {"role": message.role, "content": content}
+    def _with_user_turns(self, messages: list[Message], continued: bool) -> list[Message]:
+        can, filler = self.abilities, Message("user", wording.GO_ON)
+        lead = 1 if messages and messages[0].role == "system" else 0
+        starts_with_user = any(message.role == "user" for message in messages[lead : lead + 1])
+        if not messages or not (starts_with_user or can.starts_without_user):
+            messages = [*messages[:lead], filler, *messages[lead:]]
+        if messages[-1].role == "assistant" and not (continued or can.ends_without_user):
+            messages = [*messages, filler]
+        return messages
+
+    def _merged_runs(self, messages: list[Message]) -> Iterator[Message]:
+        """For templates that insist that user and assistant take turns."""
+        takes_runs = {
+            "user": self.abilities.takes_user_runs,
+            "assistant": self.abilities.takes_assistant_runs,
+        }
+        for role, group in groupby(messages, lambda message: message.role):
+            run = list(group)
+            if takes_runs.get(role, True):
+                yield from run
+            else:  # Only the last can have calls, since results follow those.
+                content = "\n\n".join(message.content for message in run if message.content)
+                reasoning = "\n\n".join(message.reasoning for message in run if message.reasoning)
+                yield replace(run[-1], content=content, reasoning=reasoning)
+
+    def _turn(self, message: Message, splices: Splices) -> Turn:
+        probes = self._probes
+        turn: Turn = probes.answer() if message.role == "assistant" else {"role": message.role}
+        turn["content"] = message.content
         if message.name:
-            turn["name"] = message.name
+            turn["name"] = self._defuse(message.name) if message.role == "tool" else message.name
         if message.role == "tool":
-            turn["tool_call_id"] = self._id(message.call_id)
-        if message.calls and not template.shows_calls:
-            calls = [Call(self._defuse(c.name), self._arguments_text(c)) for c in message.calls]
-            turn["content"] += write_calls(self._format, calls)
-        elif message.calls:
-            turn["tool_calls"] = [self._call(call) for call in message.calls]
-            if (
-                reasoning
-                and content
-                and template.with_reasoning
-                and not template.takes_thought_and_preamble
-            ):
-                turn["content"], reasoning = "", f"{reasoning}\n\n{content}"
-        return (
-            template.with_reasoning(turn, reasoning)
-            if reasoning and template.with_reasoning
-            else turn
+            turn["tool_call_id"] = self._defuse(message.call_id)
+        if message.calls:
+            turn |= self._with_calls(message, splices)
+        if message.reasoning and probes.with_thought:
+            return probes.with_thought(turn, message.reasoning)
+        return turn
+
+    def _with_calls(self, message: Message, splices: Splices) -> Turn:
+        arguments = [_parsed(call.arguments) for call in message.calls]
+        pairs = list(zip(message.calls, arguments, strict=True))
+        if not self.abilities.shows_calls or any(map(self._is_spoiled, arguments)):
+            own = [Call(self._defuse(call.name), self._as_text(call, a)) for call, a in pairs]
+            return {"content": message.content + write_calls(self._format, own)}
+        calls, content = [self._call(*pair) for pair in pairs], message.content
+        if content and not self.abilities.shows_preamble:
+            calls[0]["function"]["name"] += splices.preamble(content)
+            content = ""
+        return {"content": content or self._probes.no_content, "tool_calls": calls}
+
+    def _is_spoiled(self, arguments: dict[str, Any]) -> bool:
+        """Whether the template would write these arguments so that they read back as others."""
+        can = self.abilities
+        return any(
+            (not can.keeps_strings and _AWKWARD.search(value))
+            if isinstance(value, str)
+            else not can.keeps_types
+            for value in arguments.values()
         )
 
-    def _call(self, call: PastCall) -> Turn:
-        template = self._template
-        as_text = not template.takes_dicts or (template.takes_strings and is_ours(call.id))
-        arguments = self._arguments_text(call) if as_text else self._defuse(_parsed(call.arguments))
-        function = {"name": self._defuse(call.name), "arguments": arguments}
-        return {"id": self._id(call.id), "type": "function", "function": function}
+    def _call(self, call: PastCall, arguments: dict[str, Any]) -> Turn:
+        as_text = not self._probes.takes_dicts or (
+            self.abilities.keeps_spacing and is_ours(call.id)
+        )
+        shown = self._as_text(call, arguments) if as_text else self._defuse(arguments)
+        function = {"name": self._defuse(call.name), "arguments": shown}
+        return {"id": self._defuse(call.id), "type": "function", "function": function}
 
-    def _arguments_text(self, call: PastCall) -> str:
+    def _as_text(self, call: PastCall, arguments: dict[str, Any]) -> str:
         """A call of ours goes back as the model spaced it, so that the prefix cache has it."""
-        parsed = _parsed(call.arguments)
-        safe = self._defuse(parsed)
-        intact = is_ours(call.id) and safe == parsed and parsed and _BROKEN not in parsed
-        return (
-            call.arguments
-            if intact and self._defuse(call.arguments) == call.arguments
-            else as_json(safe)
-        )
-
-    def _id(self, call_id: str) -> str:
-        return str(self._defuse(fitted(self._format, call_id)))
+        safe = self._defuse(arguments)
+        intact = is_ours(call.id) and safe == arguments and arguments and _BROKEN not in arguments
+        is_safe = intact and self._defuse(call.arguments) == call.arguments
+        return call.arguments if is_safe else as_json(safe)
 
 
 def _parsed(arguments: str) -> dict[str, Any]:
     try:
-        value = json.loads(arguments.strip() or "{}")
-        as_json(value).encode()  # an escape may have hidden a lone surrogate
+        # An escape may have hidden a lone surrogate.
+        value = json.loads(well_formed(as_json(json.loads(arguments.strip() or "{}"))))
     except (ValueError, RecursionError):
         value = arguments
     return value if isinstance(value, dict) else {} if value is None else {_BROKEN: arguments}
 
 
-def _paired(messages: list[Message]) -> Iterator[Message]:
-    """Gives every call an id, and every result its call's id and name. Results are put in their
-    calls' order, which is all that many templates show of who answers whom.
-    """
-    calls: list[PastCall] = []
-    for number, (is_result, run) in enumerate(groupby(messages, lambda m: m.role == "tool")):
-        if is_result:
-            places = {call.id: index for index, call in enumerate(calls)}
-            if len(places) < len(calls):  # ids that repeat tell us nothing
-                places = {}
-            results = [(places.get(m.call_id, index), m) for index, m in enumerate(run)]
-            for place, result in sorted(results, key=lambda pair: pair[0]):
-                call = (
-                    calls[place]
-                    if place < len(calls)
-                    else PastCall(f"call_{number}", result.name, "")
-                )
-                yield replace(result, call_id=result.call_id or call.id, name=call.name)
-            continue
-        for index, message in enumerate(run):
-            ids = (f"call_{number}_{index}_{n}" for n in count())
-            calls = [call._replace(id=call.id or next(ids)) for call in message.calls]
-            yield replace(message, calls=tuple(calls))
+def _is_empty_answer(message: Message) -> bool:
+    return message.role == "assistant" and not message.content and not message.calls
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
-    index = 0
-    while index < len(messages):
-        message, index = messages[index], index + 1
-        if len(message.calls) < 2:
+    """The messages are paired, so each turn's results follow it in order."""
+    rest = iter(messages)
+    for message in rest:
+        if not message.calls:
             yield message
-            continue
-        results: dict[str, list[Message]] = {}
-        while index < len(messages) and messages[index].role == "tool":
-            results.setdefault(messages[index].call_id, []).append(messages[index])
-            index += 1
         for number, call in enumerate(message.calls):
             yield replace(Message("assistant") if number else message, calls=(call,))
-            yield from results.pop(call.id, ())
-        yield from (result for rest in results.values() for result in rest)
+            yield next(rest)
 
 
 def _results_as_user(messages: list[Message]) -> Iterator[Message]:
@@ -175,14 +185,3 @@ def _results_as_user(messages: list[Message]) -> Iterator[Message]:
             yield Message("user", "\n".join([*results, wording.AFTER_RESULTS]))
         else:
             yield from run
-
-
-def _merged_runs(messages: list[Message]) -> list[Message]:
-    """For templates that insist that user and assistant take turns."""
-    merged = []
-    for (role, is_plain), group in groupby(messages, lambda m: (m.role, not m.calls)):
-        run = list(group)
-        if is_plain and role != "tool":
-            run = [replace(run[-1], content="\n\n".join(message.content for message in run))]
-        merged += run
-    return merged

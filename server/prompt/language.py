@@ -7,11 +7,12 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from parsers.derivation.recognition import recognise
 from parsers.formats import FORMATS
-from parsers.markers import tags
-from parsers.shapes import Format, Thinking
+from parsers.shapes import Format, strings
 from scheduler.messages import Language
 from server.errors import StartError
+from server.prompt.probes import Probes
 from server.prompt.renderer import Renderer
 from server.prompt.template import Template
 
@@ -29,6 +30,7 @@ class ModelText:
     renderer: Renderer
     defaults: dict[str, Any]  # for `Sampling`
     has_template: bool
+    doubt: str | None  # why the model's calls may not be read
 
 
 def read_text(
@@ -49,19 +51,22 @@ def read_text(
     if backend.get_vocab_size(with_added_tokens=False) < 2:
         raise StartError(f"{folder} has no tokenizer.json. Copy the model's tokenizer there.")
     try:
-        source = (
-            template_file.read_text("utf-8-sig")
+        sources = (
+            [template_file.read_text("utf-8-sig")]
             if template_file
-            else _own_template(tokenizer, folder)
+            else _own_templates(tokenizer, folder)
         )
-        template = Template(source or PLAIN_TEMPLATE, tokenizer.special_tokens_map)
+        named_tokens = tokenizer.special_tokens_map
+        probes = [Probes(Template(s or PLAIN_TEMPLATE, named_tokens)) for s in sources]
     except Exception as error:
+        which = f"chat template {template_file}" if template_file else "chat template"
         raise StartError(
-            f"The chat template fails ({_line(error)}). Pass another with --chat-template."
+            f"The {which} fails ({_line(error)}). Pass another with --chat-template."
         ) from error
     added = {token.content: id_ for id_, token in backend.get_added_tokens_decoder().items()}
-    chosen = (
-        FORMATS[format] if format else _with_known_thinking(template.recognise(), template, added)
+    specimens = probes[0].specimens()
+    chosen, doubt = recognise(
+        specimens, probes[0].template.source, added, FORMATS.get(format or "")
     )
     ends: set[Any] = {tokenizer.eos_token_id, *map(added.get, chosen.stops)}
     for named in (generation, config, config.get("text_config") or {}):
@@ -72,26 +77,31 @@ def read_text(
         raise StartError(
             f"The model names no end token. Set eos_token_id in {folder}/generation_config.json."
         )
-    renderer = Renderer(backend, template, chosen)
-    language = Language(backend.to_str(), frozenset(ends), chosen)
-    return ModelText(language, renderer, _defaults(generation), bool(source))
+    renderer = Renderer(backend, chosen, *probes)
+    turn_ends = frozenset(_turn_tokens(backend, specimens.handovers, chosen) - ends)
+    language = Language(backend.to_str(), frozenset(ends), chosen, turn_ends)
+    return ModelText(language, renderer, _defaults(generation), any(sources), doubt)
 
 
-def _own_template(tokenizer: Any, folder: Path) -> str | None:
+def _own_templates(tokenizer: Any, folder: Path) -> list[str | None]:
+    """The template for requests with tools and then, if it is another, the one for the rest."""
     source = tokenizer.chat_template or _read_json(folder / "chat_template.json").get(
         "chat_template"
     )
     named = source if isinstance(source, dict) else {"default": source}
-    return named.get("tool_use") or named.get("default")
+    return [named[name] for name in ("tool_use", "default") if named.get(name)] or [None]
 
 
-def _with_known_thinking(format: Format, template: Template, added: dict[str, int]) -> Format:
-    """A model thinks if its template or vocabulary has the markers. To any other they are text."""
-    thinking = format.thinking or Thinking()
-    known = any(
-        tag in template.source or tag in added for tag in tags((thinking.opener, thinking.closer))
-    )
-    return replace(format, thinking=thinking if known or format.messages else None)
+def _turn_tokens(tokenizer: Any, handovers: str, format: Format) -> set[int]:
+    """The control tokens that the template writes between speakers, and the model never should."""
+    own = "\0".join(strings(replace(format, dropped=(), stops=(), other_speakers=())))
+    return {
+        id_
+        for id_, token in tokenizer.get_added_tokens_decoder().items()
+        if (token.special or {*"|｜"} & {*token.content})
+        and token.content in handovers
+        and token.content.strip() not in own
+    }
 
 
 def _defaults(generation: dict[str, Any]) -> dict[str, Any]:

@@ -1,19 +1,29 @@
 """A conversation's prompt."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
+from pydantic import TypeAdapter, ValidationError
 from tokenizers import Tokenizer
 
-from parsers.markers import tags
+from parsers.derivation.specimens import USER, after, common_prefix
+from parsers.markers import marker_tokens, tags
 from parsers.schemas import Tool
 from parsers.shapes import Format
 from parsers.transitions import Phase, starting_phase
 from server.conversation import NO_PARAMETERS, Conversation
 from server.errors import ApiError
 from server.prompt import wording
+from server.prompt.abilities import Abilities, find_abilities
+from server.prompt.effort import EFFORTS, SWITCHES
 from server.prompt.history import History
-from server.prompt.template import Template, Turn
+from server.prompt.probes import NEXT_TURN, USER_TURN, Probes
+from server.prompt.splices import Splices, has_marks, mark
+from server.prompt.template import Turn
 from server.prompt.tokenizer import PromptTokenizer
+from server.prompt.tools import ToolForms, as_tool
 
 RESERVED = frozenset({
     *("messages", "tools", "conversations", "conversation", "turns", "continued", "self"),
@@ -21,13 +31,8 @@ RESERVED = frozenset({
     *("return_assistant_tokens_mask", "bos_token", "eos_token", "pad_token", "unk_token"),
     *("raise_exception", "strftime_now", "namespace", "range", "dict"),
 })  # fmt: skip
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-# For templates that name the variable differently or know fewer levels: one value for each above.
-_EFFORT_VARIABLES = {
-    "harmony": ("reasoning_effort", "low low low medium high high high"),
-    "atem": ("reasoning_strength", "low low low medium high high high"),
-    "kimi_k3": ("thinking_effort", "low low low high high max max"),
-}
+_KWARGS = "chat_template_kwargs"
+_BOOLEAN = TypeAdapter(bool)
 
 
 class Prompt(NamedTuple):
@@ -37,13 +42,20 @@ class Prompt(NamedTuple):
 
 
 class Renderer:
-    def __init__(self, tokenizer: Tokenizer, template: Template, format: Format) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, format: Format, probes: Probes, toolless: Probes | None = None
+    ) -> None:
+        """`toolless` is of the model's other template, if it has one for requests with no tools."""
         self.format = format
-        self.tokenizer = PromptTokenizer(tokenizer, template.source, tags(format))
-        self._template = template
-        self._history = History(template, format, self.tokenizer.defuse)
-        ends = template.generation_prompts()
+        added = (token.content for token in tokenizer.get_added_tokens_decoder().values())
+        markers = tags(format) | marker_tokens(format, added)
+        self.tokenizer = PromptTokenizer(tokenizer, probes.template.source, markers)
+        self._with_tools = _TemplateRenderer(probes, format, self.tokenizer.defuse)
+        self._without_tools = self._with_tools
+        if toolless:
+            self._without_tools = _TemplateRenderer(toolless, format, self.tokenizer.defuse)
         # One token more, because the reply's first characters may join the prompt's last token.
+        ends = (_unrepeated_end(probes, thinking) for thinking in (True, False))
         self._unrepeated = max(len(self.tokenizer.encode(end, None)) for end in ends) + 1
 
     def prompt(
@@ -61,71 +73,94 @@ class Renderer:
     def text(self, conversation: Conversation, variables: dict[str, Any]) -> str:
         """With the request's own markers still broken."""
         if reserved := RESERVED & variables.keys():
-            message = f"`chat_template_kwargs` may not set `{min(reserved)}`."
-            raise ApiError(message, "chat_template_kwargs")
-        defuse = self.tokenizer.defuse
-        variables = defuse(self._thinking_variables(conversation) | variables)
-        tools = [defuse(_definition(tool)) for tool in conversation.tools]
-        instructions = ""
-        if tools and not self._template.shows_tools:
-            instructions, tools = wording.describe_tools(self.format, tools), []
+            raise ApiError(f"`{_KWARGS}` may not set `{min(reserved)}`.", _KWARGS)
+        renderer = self._with_tools if conversation.tools else self._without_tools
         try:
-            turns = self._history.turns(conversation.messages, instructions)
-            return self._render(turns, tools, conversation.continued, variables)
-        except Exception as error:  # a template may raise anything
-            reason = self.tokenizer.mend(str(error))[:500]
-            raise ApiError(
-                f"The chat template cannot render these `messages`: {reason}", "messages"
-            ) from error
+            return renderer.text(conversation, variables)
+        except ApiError as error:
+            raise ApiError(self.tokenizer.mend(error.detail)[:600], error.param) from error
+
+
+class _TemplateRenderer:
+    def __init__(self, probes: Probes, format: Format, defuse: Callable[[Any], Any]) -> None:
+        self._probes = probes
+        self._format = format
+        self._defuse = defuse
+        self._tools = ToolForms(probes.template)
+        self._history = History(probes, find_abilities(probes, format), format, defuse)
+        self._plain_history = History(probes, Abilities(), format, defuse)
+
+    def text(self, conversation: Conversation, given: dict[str, Any]) -> str:
+        """A client sends its history again with every turn, so no history may be refused. If the
+        template objects, it is asked again with less.
+        """
+        variables = self._defuse(self._variables(conversation, given))
+        try:
+            return self._render(conversation, variables, self._history, lenient=False)
+        except Exception as error:  # A template may raise anything.
+            objection = error
+        if not self._probes.template.attempt([USER_TURN], None, variables):
+            raise ApiError(f"The chat template refuses `{_KWARGS}`: {objection}", _KWARGS)
+        for history in (self._history, self._plain_history):
+            with suppress(Exception):
+                return self._render(conversation, variables, history, lenient=True)
+        message = f"The chat template cannot render these `messages`: {objection}"
+        raise ApiError(message, "messages")
 
     def _render(
-        self, turns: list[Turn], tools: list[Turn], continued: bool, variables: Turn
+        self, conversation: Conversation, variables: Turn, history: History, lenient: bool
     ) -> str:
-        try:
-            return self._template.render(turns, tools or None, continued=continued, **variables)
-        except Exception:
-            if not tools:
-                raise
-        # Several templates assume descriptions and types that the API leaves optional.
-        tools = [tool | {"function": _filled(tool["function"])} for tool in tools]
-        return self._template.render(turns, tools, continued=continued, **variables)
+        functions = [self._defuse(_function(tool)) for tool in conversation.shown_tools]
+        tools, instructions = [], ""
+        if history.abilities.shows_tools:
+            tools = self._tools.definitions(functions, tried=lenient)
+        elif functions:
+            instructions = wording.describe_tools(self._format, list(map(as_tool, functions)))
+        splices, continued = Splices(self._format), conversation.continued
+        turns = history.turns(conversation.messages, instructions, continued, splices)
+        render = partial(self._probes.template.render, continued=continued, lenient=lenient)
+        if lenient:  # The template may have objected for good reason, so each turn is traced.
+            marks = {i: mark(i) for i, turn in enumerate(turns) if _has_text(turn)}
+            traced = [
+                turn | {"content": marks[i] + turn["content"]} if i in marks else turn
+                for i, turn in enumerate(turns)
+            ]
+            if not has_marks(render(traced, tools, variables), marks.values()):
+                raise ValueError("the template leaves a message out")
+        return splices.apply(render(turns, tools, variables))
 
-    def _thinking_variables(self, conversation: Conversation) -> dict[str, Any]:
+    def _variables(self, conversation: Conversation, given: dict[str, Any]) -> dict[str, Any]:
+        given = {name: _as_boolean(value) for name, value in given.items()}
         effort, thinking = conversation.effort, conversation.thinking
-        if thinking is False:
-            effort = "none"
-        variables: dict[str, Any] = {}
-        if effort is not None:
-            thinking = effort != "none"
-            variables["reasoning_effort"] = effort
-        if thinking is not None:
-            variables |= {"enable_thinking": thinking, "thinking": thinking}
-        if effort in EFFORTS and self.format.name in _EFFORT_VARIABLES:
-            name, levels = _EFFORT_VARIABLES[self.format.name]
-            variables[name] = levels.split()[EFFORTS.index(effort)]
-        return variables
+        if given.get("reasoning_effort") in EFFORTS:
+            effort = given.pop("reasoning_effort")
+        for name in SWITCHES:
+            if isinstance(given.get(name), str | int):
+                try:
+                    thinking = given[name] = _BOOLEAN.validate_python(given[name])
+                except ValidationError:
+                    raise ApiError(f"`{_KWARGS}.{name}` must be true or false.", _KWARGS) from None
+        return self._probes.efforts.variables(effort, thinking) | given
 
 
-def _definition(tool: Tool) -> Turn:
+def _as_boolean(value: Any) -> Any:
+    """Settings pages send booleans as text, and to a template the text "false" is true."""
+    is_word = isinstance(value, str) and value.lower() in ("true", "false")
+    return value.lower() == "true" if is_word else value
+
+
+def _has_text(turn: Turn) -> bool:
+    return isinstance(turn["content"], str) and bool(turn["content"])
+
+
+def _function(tool: Tool) -> Turn:
     described = {"description": tool.description} if tool.description else {}
-    function = {"name": tool.name, **described, "parameters": tool.parameters}
-    return {"type": "function", "function": function}
+    parameters = tool.parameters if isinstance(tool.parameters, dict) else NO_PARAMETERS
+    return {"name": tool.name, **described, "parameters": parameters}
 
 
-def _filled(function: Turn) -> Turn:
-    def fill(schema: Any) -> Any:
-        if not isinstance(schema, dict):
-            return {"type": "any", "description": ""}
-        schema = {k: v for k, v in schema.items() if v is not None}
-        properties = {key: fill(item) for key, item in schema.get("properties", {}).items()}
-        return (
-            {"type": "any", "description": ""}
-            | schema
-            | ({"properties": properties} if properties else {})
-        )
-
-    return (
-        {"description": ""}
-        | function
-        | {"parameters": fill(NO_PARAMETERS | function["parameters"])}
-    )
+def _unrepeated_end(probes: Probes, thinking: bool) -> str:
+    """The end of a prompt that the next turn's prompt may not repeat."""
+    prompt = after(probes.render([USER_TURN], thinking), USER)
+    later = after(probes.render([USER_TURN, probes.answer(), NEXT_TURN], thinking), USER)
+    return prompt[len(common_prefix(prompt, later)) :]

@@ -25,4 +25,10 @@ def describe_result(result: str) -> str:
     return f"<tool_response>\n{result}\n</tool_response>"
 
 
+def describe_schema(description: str, parameters: Any) -> str:
+    return f"{description}\nIts parameters, as a JSON Schema: {as_json(parameters)}".lstrip()
+
+
+NO_RESULT = "No result was given."
+GO_ON = "Go on."  # for a template that needs a user's turn where a history has none
 AFTER_RESULTS = "Use this result to answer in plain words."

@@ -1,0 +1,89 @@
+"""What the parser asks of a tool's schema: each value's types, and whether a finished call fits."""
+
+import json
+from collections.abc import Collection
+from functools import cached_property
+
+from jsonschema_rs import ValidationError
+
+from parsers.schemas import Schema, SchemaError
+from parsers.schemas.flatten import Flattener, Plain, WorkBudget, closed, item, member
+from parsers.schemas.normal import relaxer
+from parsers.schemas.validation import validator
+
+
+class ValueSchema:
+    """The part of a schema in normal form that one value must fit."""
+
+    def __init__(self, schema: Schema, root: Schema) -> None:
+        self._schema = schema
+        self._root = root
+
+    @cached_property
+    def types(self) -> set[str]:
+        """Empty if the schema does not say."""
+        if {} in self._alternatives:
+            return set()
+        kinds = {plain["type"] for plain in self._alternatives}
+        return kinds | {"integer"} if "number" in kinds else kinds
+
+    def member(self, key: str) -> "ValueSchema":
+        options = [member(plain, key) for plain in self._objects]
+        for plain in self._objects:
+            if key not in plain.get("properties", ()):
+                options += plain.get("patternProperties", {}).values()
+        return self._any_of(options)
+
+    def item(self, index: int) -> "ValueSchema":
+        return self._any_of([item(plain, index) for plain in self._of_type("array")])
+
+    def fault(self, literal: str) -> str | None:
+        """Why a JSON text does not fit, or None if it does."""
+        try:
+            validator(self._schema, self._root).validate(json.loads(literal))
+        except ValidationError as error:
+            path = "/".join(map(str, error.instance_path))
+            return f"{error.message:.300} (at #/{path:.200})"
+        except (ValueError, RecursionError):
+            return "a number or the nesting is too large"
+        return None
+
+    @cached_property
+    def _alternatives(self) -> list[Plain]:
+        try:
+            return Flattener(self._root, relaxer(False), WorkBudget()).alternatives(self._schema)
+        except (SchemaError, RecursionError):
+            return [{}]
+
+    @cached_property
+    def _objects(self) -> list[Plain]:
+        return self._of_type("object")
+
+    def _of_type(self, kind: str) -> list[Plain]:
+        return [plain for plain in self._alternatives if plain.get("type", kind) == kind]
+
+    def _any_of(self, options: list[Schema]) -> "ValueSchema":
+        return ValueSchema({"anyOf": options or [True]}, self._root)
+
+
+class Parameters(ValueSchema):
+    def __init__(self, schema: Schema) -> None:
+        super().__init__(schema, schema)
+
+    def lacks_required(self, keys: Collection[str]) -> bool:
+        return all(any(k not in keys for k in p.get("required", ())) for p in self._objects)
+
+    def fault(self, literal: str) -> str | None:
+        if fault := super().fault(literal):
+            return fault
+        for key in json.loads(literal):
+            if all(
+                member(plain, key) is False and "patternProperties" not in plain
+                for plain in self._objects
+            ):
+                return f"it has no parameter {key!r:.200}"
+        return None
+
+    @cached_property
+    def _objects(self) -> list[Plain]:
+        return [closed(plain) for plain in self._of_type("object")] or [{}]
