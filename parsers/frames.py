@@ -8,11 +8,21 @@ from parsers.arguments import ArgumentReader
 from parsers.events import CallArguments, CallEnd, CallStart, Event, Rejected
 from parsers.literals import LiteralReader, json_type, to_json
 from parsers.markers import SEAL
-from parsers.patterns import read_pattern, sees_pattern, write_pattern
+from parsers.patterns import read_pattern, write_pattern
 from parsers.scanner import MalformedError, Reading, Scanner, markers
 from parsers.schemas import Schema
 from parsers.schemas.parameters import Parameters
-from parsers.shapes import Body, Envelope, Frame, Keywords, Literals, Named, Slot, Tags
+from parsers.shapes import (
+    Body,
+    Envelope,
+    Frame,
+    Keywords,
+    Literals,
+    Named,
+    Slot,
+    Tags,
+    first_literal,
+)
 from parsers.tags import followers
 
 EXTRA_KEYS = ("id", "type", "tool_call_id")
@@ -121,9 +131,10 @@ class FrameReader:
             if isinstance(body, Envelope):
                 if brace:
                     return body
-            elif not body.head or (
-                not brace and (yield from sees_pattern(self._scanner, body.head))
-            ):
+            elif literal := first_literal(body.head):
+                if (yield from self._scanner.sees(literal)):
+                    return body
+            elif not body.head or not brace:
                 return body
         return None
 

@@ -14,7 +14,8 @@ from parsers.shapes import Format, strings
 SEALS = "\ud800-\udfff"  # as a range in a character class
 SEAL = re.compile(f"([{SEALS}])")
 _TAG = re.compile(r"<[^<>\s{}]+>|\[/?[A-Z_]+\]")
-_BRACKETED = re.compile(r"(?s)[<\[\]◁].{4,}")  # such as <function or ]<]minimax[>[
+# Other markers, such as <function or ]<]minimax[>[, but no word and no piece of JSON or Markdown.
+_MARKER_LIKE = re.compile(r"""(?s)(?=.*[A-Za-z])[^\w\s"'`{].{4,}""")
 _INNER_TAG = re.compile("｜[A-Z]+｜")
 
 Shape = TypeVar("Shape")
@@ -28,7 +29,7 @@ def tags(shape: Any) -> set[str]:
 def marker_tokens(format: Format | None, added: Iterable[str]) -> set[str]:
     """Those of a tokenizer's added tokens that a format is written with."""
     own, text = tags(format), "\0".join(strings(format))
-    return {t for t in added if t in own or (_BRACKETED.fullmatch(t) and t in text)}
+    return {t for t in added if t in own or (_MARKER_LIKE.fullmatch(t) and t in text)}
 
 
 class MarkerTokens:

@@ -152,7 +152,9 @@ class Parser:
     def _route(self, header: str, routing: Routing) -> Reading[Target]:
         found = re.search(f"{re.escape(routing.addressing)}({NAME_CHARACTERS}+)", header)
         recipient = found.group(1) if found else routing.user
-        if recipient in (routing.user, routing.thought) or not self._calls:
+        aside = self._spell(routing.aside.removesuffix(routing.end)).strip()
+        is_aside = bool(aside) and header.endswith(aside) and recipient in aside
+        if recipient in (routing.user, routing.thought) or is_aside or not self._calls:
             is_thought = routing.thought in re.findall(r"\w+", header)
             return Phase.THINKING if is_thought else Phase.CONTENT
         self.phase = Phase.CALL

@@ -12,11 +12,6 @@ NAME_CHARACTERS = rf"""[^\s<>()\[\]{{}}"'`=,;\\{SEALS}]"""
 NAME = re.compile(f"{NAME_CHARACTERS}*")
 
 
-def sees_pattern(scanner: Scanner, pattern: str) -> Reading[bool]:
-    """Whether the pattern's first literal comes next. It is true of one that starts with a slot."""
-    return scanner.sees(first_literal(pattern))
-
-
 def after_first_literal(pattern: str) -> str:
     return pattern.partition(first_literal(pattern))[2]
 

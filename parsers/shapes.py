@@ -147,6 +147,11 @@ class Messages:
     routing: Routing | None = None  # without it, the marker that ends a header says what follows
     unsupported: str = ""  # opens a message that the OpenAI API has no place for
 
+    @property
+    def own_start(self) -> str:
+        """What opens each of the model's messages, before the part of the header that varies."""
+        return self.between.removeprefix(self.ends[0])
+
 
 @dataclass(frozen=True)
 class Wrapping:

@@ -56,7 +56,7 @@ def _one_call(head: str, body: Body, tail: str, separator: str) -> Frame:
     """A frame of its own for each call. Its opener is the first marker, if that is a whole one."""
     first, *others = units(head) or [""]
     if isinstance(body, Envelope):
-        if not markers_in(head):
+        if not head.strip():
             return Frame("", (body,), separator=_flexible(separator) if separator else None)
         return Frame(head.strip(), (body,), tail.strip(), padding=trailing_space(head))
     if not is_marker(first):

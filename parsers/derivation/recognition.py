@@ -16,6 +16,7 @@ from parsers.derivation.specimens import (
     THOUGHT,
     Specimens,
     UnderivableError,
+    after,
     before,
     common_prefix,
 )
@@ -48,7 +49,7 @@ def recognise(
     writes_calls = NAMES[0] in specimens.call
 
     def completed(format: Format) -> Format:
-        format = _with_thinking(format, specimens, source, added)
+        format = _with_aside(_with_thinking(format, specimens, source, added), specimens)
         ids = format.ids if specimens.takes_long_ids else "{nine}"
         return replace(format, ids=ids, other_speakers=_other_speakers(format, specimens))
 
@@ -81,7 +82,14 @@ def reads_back(format: Format, specimens: Specimens) -> bool:
         c in specimens.call + specimens.two_calls for c in closers
     ):
         return False
-    for names, text in ((NAMES[:1], specimens.call), (NAMES, specimens.two_calls)):
+    if (opener := format.frames[0].opener) and opener in specimens.answer + specimens.prompt:
+        return False
+    turns = (
+        (NAMES[:1], specimens.call),
+        (NAMES[:1], specimens.thought_and_call),
+        (NAMES, specimens.two_calls),
+    )
+    for names, text in turns:
         if names[-1] in text and read_calls(format, specimens, text, STRINGS) != [*names]:
             return False
     if format.messages and THOUGHT in specimens.thought_and_answer:
@@ -111,8 +119,7 @@ def parse_turn(
 ) -> list[Event]:
     """Parses a specimen from where the model would begin to write."""
     if format.messages:
-        start = format.messages.between.removeprefix(format.messages.ends[0])
-        text = text.partition(start)[2]
+        text = after(text, format.messages.own_start)
     else:
         header = common_prefix(before(specimens.answer, ANSWER), text)
         # The header is shared only as far as any thought, which the parser must see whole.
@@ -165,6 +172,18 @@ def _with_thinking(
         if any(tag in source or tag in added for tag in tags((thinking.opener, thinking.closer))):
             return replace(format, thinking=thinking)
     return replace(format, thinking=None)
+
+
+def _with_aside(format: Format, specimens: Specimens) -> Format:
+    """Some templates give the words before a call a header of their own."""
+    messages, turn = format.messages, specimens.answer_and_call
+    if not messages or not messages.routing or messages.routing.aside or ANSWER not in turn:
+        return format
+    header = before(turn, ANSWER).rpartition(messages.own_start)[2]
+    if messages.routing.thought in header or specimens.answer.count(header + ANSWER):
+        return format
+    routing = replace(messages.routing, aside=header)
+    return replace(format, messages=replace(messages, routing=routing))
 
 
 def _other_speakers(format: Format, specimens: Specimens) -> tuple[str, ...]:

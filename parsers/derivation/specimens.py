@@ -16,7 +16,16 @@ TYPED: dict[str, Any] = {KEYS[0]: 7, KEYS[1]: {"key_c": [VALUES[1]]}}
 MARKUP: dict[str, Any] = STRINGS | {KEYS[0]: f"{VALUES[0]}<"}
 
 _NAMESPACE = r"(?:\]<\]\w+\[>\[)?"  # MiniMax puts a token of this shape before each tag.
-TAG = rf"(?:{_NAMESPACE}<[^<>\n]*>|\[/?[A-Z][A-Z_ ]*\]|◁[^◁▷]*▷)"
+_WORD = r"/?[A-Za-z][\w ]*"
+_TAG_SHAPES = (
+    r"<<[^<>\n]*>>",
+    rf"{_NAMESPACE}<[^<>\n]*>",
+    rf"\[\[{_WORD}\]\]",
+    rf"\[{_WORD}\]",
+    rf"(?:@@|%%|\$\$){_WORD}(?:@@|%%|\$\$)",
+    r"[◁⟪⟨《〈【〔«‹][^\s▷⟫⟩》〉】〕»›]*[▷⟫⟩》〉】〕»›]",
+)
+TAG = f"(?:{'|'.join(_TAG_SHAPES)})"
 # Two tags around one word, as in <|open|>think<|sep|>, act as one marker.
 _UNIT = re.compile(rf"{TAG}(?:\w+{TAG})?|{_NAMESPACE}<[^<>\n]*|\{{\w+\}}|\s+|\w+|.", re.DOTALL)
 
@@ -30,6 +39,7 @@ class Specimens:
     answer: str  # up to the next user's words
     thought_and_answer: str  # to the end
     thought_and_call: str  # This and the rest go up to the first result.
+    answer_and_call: str
     call: str  # with STRINGS
     typed_call: str  # with TYPED
     markup_call: str  # with MARKUP

@@ -174,8 +174,7 @@ class _Builder:
             return [f"{lead} {header} {self._answer()}"]
         messages = self._format.messages
         assert messages and self._routing
-        end = messages.ends[0]
-        exits = {end: f"({self.frames.pattern(messages.between.removeprefix(end))} {start})?"}
+        exits = {messages.ends[0]: f"({self.frames.pattern(messages.own_start)} {start})?"}
         text = self._text_until(Phase.CONTENT, exits, self._text)
         headers = [header] + [self.frames.pattern(self._routing.aside)] * bool(self._routing.aside)
         return [f"{header} {text}" for header in headers]

@@ -140,8 +140,7 @@ class _Trial:
         return not text or self._format.frames[0].opener in after(text, NEXT_USER)
 
     def shows_preamble(self) -> bool:
-        user, call, result = self._probes.round()
-        plain = [user, call | {"content": ANSWER}, result]
+        plain = self._probes.round_with_preamble()
         for turns in (plain, self._probes.thoughtful(plain)):
             if not self.shows(turns, ANSWER, VALUES[0]):
                 return False

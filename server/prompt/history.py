@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from parsers.events import Call
-from parsers.shapes import Format
+from parsers.shapes import Elements, Format, Named
 from parsers.writer import write_calls
 from server.conversation import Message, PastCall, as_json, well_formed
 from server.prompt import wording
@@ -143,6 +143,9 @@ class History:
             self.abilities.keeps_spacing and is_ours(call.id)
         )
         shown = self._as_text(call, arguments) if as_text else self._defuse(arguments)
+        body = self._format.frames[0].bodies[0]
+        if isinstance(body, Named) and isinstance(body.arguments, Elements):
+            shown = _with_nulls_spelled(shown)
         function = {"name": self._defuse(call.name), "arguments": shown}
         return {"id": self._defuse(call.id), "type": "function", "function": function}
 
@@ -161,6 +164,15 @@ def _parsed(arguments: str) -> dict[str, Any]:
     except (ValueError, RecursionError):
         value = arguments
     return value if isinstance(value, dict) else {} if value is None else {_BROKEN: arguments}
+
+
+def _with_nulls_spelled(value: Any) -> Any:
+    """Elements have no types, so the word reads back as a null, which a template may leave out."""
+    if isinstance(value, dict):
+        return {key: _with_nulls_spelled(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_nulls_spelled(item) for item in value]
+    return "null" if value is None else value
 
 
 def _is_empty_answer(message: Message) -> bool:

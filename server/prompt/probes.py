@@ -105,6 +105,10 @@ class Probes:
         turn = self.answer(self.no_content) | {"tool_calls": tool_calls}
         return [USER_TURN, turn, *results]
 
+    def round_with_preamble(self) -> list[Turn]:
+        user, call, result = self.round()
+        return [user, call | {"content": ANSWER}, result]
+
     def call(self, arguments: Any = STRINGS, calls: int = 1) -> str:
         """The specimen of a turn with calls. It is empty unless the template wrote them all."""
         turns = self.round(arguments, calls)
@@ -132,6 +136,7 @@ class Probes:
             answer=answer,
             thought_and_answer=after(self.render(self.thoughtful(answered), prompted=False), USER),
             thought_and_call=between(self.render(self.thoughtful(self.round())), USER, RESULT),
+            answer_and_call=between(self.render(self.round_with_preamble()), USER, RESULT),
             call=self.call(),
             typed_call=self.call(TYPED),
             markup_call=self.call(MARKUP),

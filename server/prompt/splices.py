@@ -47,8 +47,7 @@ class Splices:
     def _call_start(self, text: str) -> int:
         """Where the call begins whose name ends this text."""
         if messages := self._format.messages:
-            header = messages.between.removeprefix(messages.ends[0])
-            return len(text) - len(text.rpartition(header)[2])
+            return len(text) - len(text.rpartition(messages.own_start)[2])
         frames = self._format.frames
         starts = [frame.opener for frame in frames if frame.opener] or bare_starts(frames[0])[:1]
         return max(0, *map(text.rfind, starts))
