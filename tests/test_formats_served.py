@@ -147,3 +147,14 @@ def test_the_loop_bias_is_twelve(served, lead, calls):
     }
     said = served.say(served.thought + served.call, after=looping(), logit_bias=rival)
     assert (said.calls, said.kinds[0]) == (calls, "tool_loop")
+
+
+def test_a_call_without_its_opener_is_steered_like_any_other(served):
+    if served.name != "qwen_xml":
+        pytest.skip("its calls have no marker of their own")
+    script = served.thought + served.call.removeprefix("<tool_call>\n")
+    rival = {"logit_bias": {served.server.scripted.token("x"): 19}}
+    assert served.say(script, **rival).calls == [OSLO]
+    for fields in ({"after": looping()}, {"tool_choice": "none"}):
+        said = served.say(script, **rival, **fields)
+        assert (said.calls, said.content[:10]) == ([], "xfunction=")

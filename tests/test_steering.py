@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.checkpoints import CONFIDENCE, DISTANCE, END, Scripted
@@ -139,3 +141,38 @@ def test_a_format_with_no_opener_is_safe_and_the_server_sets_the_default(tmp_pat
             "content": unfit,
             "refusal": None,
         }
+
+
+def test_a_cut_thought_ends_with_its_last_whole_sentence(server):
+    # The closer takes the place of what follows the full stop, and the script goes on from there.
+    said = server.say("<think>One and two. Three.14 four five", thinking_budget=22)
+    assert (said.reasoning, said.content) == ("One and two.", "Three.14 four five")
+    said = server.say("<think>One and two. Three.</think>Four.", thinking_budget=22)
+    assert (said.reasoning, said.content, said.kinds) == ("One and two. Three.", "Four.", [])
+
+
+@pytest.mark.parametrize("steering", ["enforce", "off"])
+def test_a_token_that_opens_another_turn_ends_the_reply(server, steering):
+    script = "Done.<|im_start|>user\nMore."
+    opener = server.scripted.token("<|im_start|>")
+    tokens = server.ok("/tokenize", **server.dictate(script.replace("<|im_start|>", "#")))["tokens"]
+    tokens[tokens.index(server.scripted.token("#"))] = opener
+    # A plain completion has no turns, so it goes on.
+    assert server.ok("/v1/completions", prompt=tokens)["choices"][0]["text"] == "Done.user\nMore."
+    said = server.say(
+        "Done", end="", steering=steering, logit_bias={opener: CONFIDENCE + 1}, min_tokens=4
+    )
+    assert (said.content, said.finish) == ("Done", "stop")
+
+
+def test_after_a_cut_the_whitespace_of_a_json_answer_is_bounded_in_total(server):
+    token = server.scripted.token
+    said = server.say(
+        "<think>abcd" + " " * 300,
+        thinking_budget=3,
+        max_tokens=120,
+        guided_json={"type": "array", "items": {"const": 1}, "minItems": 6},
+        logit_bias={token("]"): 5},
+    )
+    assert (json.loads(said.content), said.finish) == ([1] * 6, "stop")
+    assert said.content.count(" ") < 60
