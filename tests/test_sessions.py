@@ -191,3 +191,15 @@ Effort: {{ effort }}."""
 def test_an_effort_that_the_template_refuses_maps_to_the_nearest(effort, taken):
     own = Loaded(PICKY + source("envelopes.jinja"))
     assert f"Effort: {taken}." in own.text(Conversation([Message("user", "Hi")], effort=effort))
+
+
+def test_context_that_follows_the_first_question_joins_the_system_prompt():
+    context, answer = (
+        {"role": "system", "content": "CONTEXT"},
+        {"role": "assistant", "content": "A"},
+    )
+    first = prompt(system="S", messages=[user("Q"), context])
+    assert first == prompt(system="S\n\nCONTEXT", messages=[user("Q")])
+    later = prompt(system="S", messages=[user("Q"), context, answer, user("R"), context])
+    assert later.startswith(first)
+    assert later.rindex("CONTEXT") > later.rindex("R<")

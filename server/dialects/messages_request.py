@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
@@ -146,6 +147,7 @@ class MessagesRequest(Constrained):
         messages = [Message("system", system, omitted=omitted)] if system else []
         for index, turn in enumerate(self.messages):
             messages += turn.messages(f"messages[{index}].content")
+        messages = _system_first(messages)
         choices = {
             "auto": ToolChoice(),
             "none": ToolChoice("none"),
@@ -200,3 +202,11 @@ class MessagesRequest(Constrained):
             update={"stop": self.stop_sequences or self.stop, "thinking_budget": budget}
         )
         return Asked(options, owner, self.max_tokens)
+
+
+def _system_first(messages: list[Message]) -> list[Message]:
+    """Claude Code sends pages of context as a system message after the user's first words, and a
+    small model then answers the context. So before the first reply, system messages go first.
+    """
+    opening = list(takewhile(lambda message: message.role in ("system", "user"), messages))
+    return sorted(opening, key=lambda message: message.role != "system") + messages[len(opening) :]
