@@ -16,7 +16,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Other people's frameworks and the SMG router, each against a real server. It needs npm too.
+# Other people's frameworks, agents and the SMG router, each against a real server. It needs npm too.
 clients: .venv/installed-dev
 	$(PYTHON) -m venv .venv/clients
 	.venv/clients/bin/pip install -q -r tests/clients/requirements.txt

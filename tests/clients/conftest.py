@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ QUIET = {
     "HF_HUB_OFFLINE": "1",
     # Whatever else a client may try to reach, it reaches a closed port on this machine.
     "HTTPS_PROXY": "http://127.0.0.1:9",
+    "HTTP_PROXY": "http://127.0.0.1:9",
+    "NO_PROXY": "127.0.0.1,localhost",
 }
 
 
@@ -26,8 +29,21 @@ QUIET = {
 def clients():
     if "CLIENTS" not in os.environ:
         pytest.skip("run `make clients`")
-    os.environ.update(QUIET)
     return Path(os.environ["CLIENTS"])
+
+
+def output(*command, env=os.environ, timeout=180, cwd=None):
+    result = subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        env=env | QUIET,
+        timeout=timeout,
+        cwd=cwd,
+    )
+    assert result.returncode == 0, result.stdout[-1000:] + result.stderr[-3000:]
+    return result.stdout.splitlines()
 
 
 def call(name, **arguments):

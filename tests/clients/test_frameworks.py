@@ -1,10 +1,9 @@
 import os
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.clients.conftest import ANSWER
+from tests.clients.conftest import ANSWER, output
 from tests.serving import Server
 
 
@@ -12,14 +11,6 @@ from tests.serving import Server
 def agent(agent_model):
     with Server(agent_model) as running:
         yield running
-
-
-def output(*command, **options):
-    result = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=180, **options
-    )
-    assert result.returncode == 0, result.stderr[-3000:]
-    return result.stdout.splitlines()
 
 
 @pytest.mark.parametrize(

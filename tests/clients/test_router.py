@@ -1,6 +1,7 @@
 """Two replicas behind a real SMG router."""
 
 import contextlib
+import os
 import random
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import httpx
 import openai
 import pytest
 
+from tests.clients.conftest import QUIET
 from tests.serving import TOOLS, Server, user, wait_for
 
 
@@ -53,7 +55,7 @@ def router(clients, replicas, policy):
             workers = httpx.get(f"http://127.0.0.1:{port}/workers").json()["workers"]
             return sum(worker["is_healthy"] for worker in workers) == len(replicas)
 
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | QUIET) as process:
         try:
             wait_for(ready)
             yield openai.OpenAI(
