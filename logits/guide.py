@@ -12,6 +12,7 @@ CACHED_GRAMMARS = 64
 LIMITS = LLParserLimits(
     max_items_in_row=20_000,  # a row has an item for each optional property, and for each tool
     step_max_items=500_000,
+    step_lexer_fuel=1_000_000,  # The default runs out on the names of 300 tools.
     precompute_large_lexemes=False,
     verbose_errors=False,  # they would quote the reply
 )

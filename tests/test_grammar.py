@@ -10,6 +10,7 @@ from parsers.formats import FORMATS
 from parsers.schemas import SchemaError, Tool
 from parsers.schemas.normal import normalise
 from parsers.writer import write_calls
+from server import limits
 from tests.reading import CASES, Guided, calls, typed
 
 # Their frames are malformed on purpose, or they end in a way that steering or the parser handles.
@@ -298,3 +299,14 @@ def test_markers_inside_a_json_answer_are_text():
     guided = Guided("smollm2", [Tool("f", obj())], answer={"type": "object"})
     assert guided.accepts(answer := '{"a": "<tool_call>[]"}')
     assert fold(guided.events).content == answer
+
+
+@pytest.mark.parametrize("name", NOTATIONS)
+def test_the_most_tools_allowed_can_be_masked(name):
+    tools = [Tool(f"tool_{i}", obj(**{f"k{i}": {"type": "string"}})) for i in range(limits.TOOLS)]
+    guided = Guided(name, tools)
+    for token in guided.words.encode(
+        guided.words.markers.seal(written(name, {"k7": "a"}, tool="tool_7"))
+    ):
+        assert guided.guide.allowed(in_call=True)[token // 8] >> token % 8 & 1
+        assert guided.take(token)

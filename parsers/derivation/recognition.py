@@ -49,6 +49,7 @@ def recognise(
     writes_calls = NAMES[0] in specimens.call
 
     def completed(format: Format) -> Format:
+        format = _with_own_frame_first(format, specimens)
         format = _with_aside(_with_thinking(format, specimens, source, added), specimens)
         ids = format.ids if specimens.takes_long_ids else "{nine}"
         return replace(format, ids=ids, other_speakers=_other_speakers(format, specimens))
@@ -154,6 +155,15 @@ def _named_in(source: str, added: Collection[str], derived: Format | None) -> Fo
 
     named = [f for f in FORMATS.values() if f.frames[0].opener and f.frames[0].opener in source]
     return max(named, key=mentioned, default=None)
+
+
+def _with_own_frame_first(format: Format, specimens: Specimens) -> Format:
+    """A named format may cover several generations, and each frame makes the grammar larger."""
+    own = next((f for f in format.frames if f.opener and f.opener in specimens.call), None)
+    if not own:
+        return format
+    alike = (frame for frame in format.frames if frame != own and frame.bodies == own.bodies)
+    return replace(format, frames=(own, *alike))
 
 
 def _with_thinking(

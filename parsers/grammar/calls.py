@@ -71,7 +71,7 @@ class CallGrammar:
         self._subject = f"The schema of tool `{tool.name}`"
         self._faults: list[str] = []
         self._relaxed: set[str] = set()
-        self._rules: dict[tuple[Body, str, bool], CallRules] = {}
+        self._rules: dict[tuple[Body, str], CallRules] = {}
         forgive = None if tool.strict else self._faults.append
         with about(self._subject):
             self._schema = normalise(
@@ -89,7 +89,7 @@ class CallGrammar:
 
     def rules(self, body: Body, frame: Frame) -> CallRules:
         """A call up to where it is complete, without its body's tail."""
-        key = body, frame.closer, not frame.opener
+        key = body, frame.closer
         if key not in self._rules:
             with about(self._subject):
                 self._rules[key] = self._relaxing(partial(self._body, body, frame))
@@ -125,27 +125,28 @@ class CallGrammar:
     def _tagged(self, body: Named, frame: Frame, head: list[str]) -> CallRules:
         lark, tags = self._lark, body.arguments
         assert isinstance(tags, Tags)
-        # An answer may quote a call's first tag, so there it is the second that begins a call.
-        quotable = not frame.opener and not SEAL.search(body.head)
         values = self._values(PYTHON)
         grammar = TagGrammar(lark, values, body, frame)
-        ending = lark.join(*lark.pattern(after_first_literal(body.end))) if body.end else ""
-        ways = [
-            Trigger([BLANK, *lark.literal(follower)], f"{rest} {ending}")
-            for plain in self._objects(values)
-            for follower, rest in (grammar.ways(plain, unbarred=quotable) or {}).items()
-        ]
-        if not ways:
+        objects = list(filter(None, map(grammar.members, self._objects(values))))
+        if not objects:
             raise SchemaError("no object can fit it")
-        rests = [f"{lark.join(*way.text)} {way.rest}" for way in ways]
+        ending = lark.join(*lark.pattern(after_first_literal(body.end))) if body.end else ""
+
+        def ways(unbarred: bool) -> Iterator[Trigger]:
+            for members in objects:
+                for follower, rest in grammar.ways(members, unbarred).items():
+                    yield Trigger([BLANK, *lark.literal(follower)], f"{rest} {ending}")
+
+        rests = [f"{lark.join(*way.text)} {way.rest}" for way in ways(unbarred=False)]
         if tags.whole:
             before, after = map(lark.pattern, (tags.whole[0], tags.whole[1] + body.end))
             rests.append(f"{lark.join(BLANK, *before)} {self._arguments(JSON)} {lark.join(*after)}")
         rest = lark.rule(*rests)
-        triggers = [Trigger(head + way.text, way.rest) for way in ways]
-        return CallRules(
-            f"{lark.join(BLANK, *head)} {rest}", triggers if quotable else [Trigger(head, rest)]
-        )
+        triggers = [Trigger(head, rest)]
+        if not SEAL.search(body.head):
+            # An answer may quote a call's first tag, so it is the second that begins a call.
+            triggers = [Trigger(head + way.text, way.rest) for way in ways(unbarred=True)]
+        return CallRules(f"{lark.join(BLANK, *head)} {rest}", triggers)
 
     def _envelope(self, body: Envelope) -> CallRules:
         lark, notation = self._lark, body.literals

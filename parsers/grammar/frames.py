@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from parsers.grammar.calls import CallGrammar
-from parsers.grammar.lark import ANYTHING, BLANK, Lark, either, quote
+from parsers.grammar.lark import ANYTHING, BLANK, Lark, Text, either, quote
 from parsers.grammar.tags import takes_frame_closer
 from parsers.schemas import Answer, Tool
 from parsers.shapes import JSON, Envelope, Format, Frame, Named, Routing, Slot
@@ -44,7 +44,11 @@ class FrameGrammar:
             closing = self._list_end(frame, self._call(frame))
         else:
             closing = f"({self.pattern(body.tail)})? ({self.pattern(f'·{frame.closer}')})?"
-        triggers = (t for call in self.calls.values() for t in call.rules(body, frame).triggers)
+        triggers = [t for call in self.calls.values() for t in call.rules(body, frame).triggers]
+        if triggers and not isinstance(token := triggers[0].text[0], Text):
+            # Every call begins with this token, so free text need not carry an item for each tool.
+            calls = (f"{lark.join(*t.text[1:])} {t.rest}" for t in triggers)
+            return f"{lark.join(*lead, token)} {lark.rule(*calls)} {closing} {then}"
         calls = (f"{lark.join(*lead, *t.text, lazy=True)} {t.rest}" for t in triggers)
         return f"{lark.rule(*calls)} {closing} {then}"
 

@@ -9,7 +9,7 @@ from functools import partial
 
 from parsers.grammar import scalars
 from parsers.grammar.lark import ANYTHING, BLANK, NOTHING, Lark, Text, either, quote
-from parsers.grammar.members import Member, Punctuation
+from parsers.grammar.members import Member, Members, Punctuation
 from parsers.grammar.values import ValueGrammar, excluding
 from parsers.markers import SEAL
 from parsers.patterns import after_first_literal
@@ -44,22 +44,24 @@ class TagGrammar:
             close=self._after_blank(self._end),
         )
 
-    def ways(self, plain: Plain, unbarred: bool = False) -> dict[str, str] | None:
+    def members(self, plain: Plain) -> Members | None:
+        """None if no object can fit."""
+        known = [*plain.get("properties", ()), *plain.get("required", ())]
+        return self._values.members(plain, partial(self._member, known), self._marks)
+
+    def ways(self, members: Members, unbarred: bool) -> dict[str, str]:
         """For each text that may follow the call's name, the rule for the rest of the arguments.
 
-        They end after the first literal of the call's end. None if no object can fit.
+        They end after the first literal of the call's end. With `unbarred`, the model cannot be
+        kept from writing the wrong text, so that is corrected.
         """
-        known = [*plain.get("properties", ()), *plain.get("required", ())]
-        found = self._values.members(plain, partial(self._member, known), self._marks)
-        if found is None:
-            return None
         ways = {}
-        if found.some or unbarred:
-            ways[self._opener] = found.some or self._marks.close
-        if found.may_be_empty or unbarred:
-            ways[self._end] = (
-                NOTHING if found.may_be_empty else f"{self._marks.reopen} {found.some}"
-            )
+        if members.some or unbarred:
+            ways[self._opener] = members.some or self._marks.close
+        if members.may_be_empty:
+            ways[self._end] = NOTHING
+        elif unbarred:
+            ways[self._end] = f"{self._marks.reopen} {members.some}"
         return ways
 
     def _after_blank(self, sealed: str) -> str:
