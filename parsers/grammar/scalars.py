@@ -3,18 +3,22 @@
 import json
 import math
 import re
+from collections.abc import Callable
 from functools import lru_cache
 from json.encoder import encode_basestring, encode_basestring_ascii
 
+import regex
 from llguidance import LLMatcher, regex_to_lark
 
+from parsers.grammar.escapes import is_wide, with_escapes
 from parsers.grammar.lark import ANYTHING, Lark, Text, either, quote, without
 from parsers.markers import SEAL
 from parsers.schemas.flatten import Plain
 from parsers.schemas.normal import Relax
-from parsers.shapes import Literals
+from parsers.shapes import JSON, Literals
 
 CHECK_WORK = 20  # for asking llguidance about one scalar
+CLASS_WORK = 100  # for finding the characters in one class of a pattern
 
 _HEX = "[0-9a-fA-F]"
 _UNICODE = (
@@ -48,7 +52,9 @@ _FORMATS = {
         rf"|\/?({_URI_CHARACTER}|[:@]){_URI_PATH})(#{_URI_PATH})?"
     ),
 }
-_REGEX_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+_REGEX_PIECE = re.compile(
+    rf"\\[pPux]\{{[^}}]*\}}|\\u{_HEX}{{4}}|\\x{_HEX}{{2}}|\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL
+)
 
 
 @lru_cache(maxsize=1024)
@@ -60,9 +66,9 @@ def fault(expression: str) -> str:
 def native(plain: Plain) -> str:
     """llguidance's own grammar for a scalar. No option comes from the request."""
     options = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
-    if regex := _FORMATS.get(plain.get("format", "")):
+    if pattern := _FORMATS.get(plain.get("format", "")):
         plain = {k: v for k, v in plain.items() if k != "format"}
-        plain["allOf"] = [{"pattern": f"^({regex})$"}]
+        plain["allOf"] = [{"pattern": f"^({pattern})$"}]
     return f"%json {json.dumps(plain | {'x-guidance': options})}"
 
 
@@ -110,9 +116,25 @@ def string(lark: Lark, plain: Plain, notation: Literals, relax: Relax) -> str:
     if "pattern" not in plain and "format" not in plain:
         return lark.lexeme(quoted_string(notation, _length(plain)))
     forms = [lark.rule(native(plain))]
+    if "format" not in plain and (escaped := _escaped_pattern(lark, plain["pattern"])):
+        forms.append(lark.lexeme(f"{escaped} & {quoted_string(JSON, _length(plain))}"))
     if notation.python and (text := raw_text(plain, relax=lambda _: None, exact=True)):
         forms.append(lark.lexeme('"\'"', rf"({text} & /[^'\\]*/)", '"\'"'))
     return lark.rule(*forms)
+
+
+def _escaped_pattern(lark: Lark, pattern: str) -> str:
+    """A JSON string that fits the pattern, with any escapes. Empty if that adds nothing."""
+    wide = set(filter(is_wide, _REGEX_PIECE.findall(pattern)))
+    if not wide and pattern.startswith("^") and pattern.endswith("$"):
+        return ""
+    lark.budget.spend(CLASS_WORK * len(wide))
+    try:
+        search = _search(pattern, with_escapes, f"{_JSON_CHARACTER}*")
+    except regex.error:
+        return ""
+    expression = f'/"(?:{search})"/'
+    return "" if fault(expression) else expression
 
 
 def quoted_string(notation: Literals, length: str = "*") -> Text:
@@ -160,7 +182,7 @@ def _length(plain: Plain) -> str:
     return "*" if not least and most is None else f"{{{least},{'' if most is None else int(most)}}}"
 
 
-def _search(pattern: str) -> str:
+def _search(pattern: str, rewrite: Callable[[str], str] = str, anything: str = "(?s:.*)") -> str:
     """A schema's pattern may match anywhere, unless anchored; a lexeme matches the whole."""
     options: list[list[str]] = [[]]
     depth = 0
@@ -169,9 +191,9 @@ def _search(pattern: str) -> str:
         if piece == "|" and not depth:
             options.append([])
         else:
-            options[-1].append(piece)
+            options[-1].append(rewrite(piece))
     wholes = []
     for parts in options:
-        parts = parts[1:] if parts[:1] == ["^"] else ["(?s:.*)", *parts]
-        wholes.append("".join(parts[:-1] if parts[-1:] == ["$"] else [*parts, "(?s:.*)"]))
+        parts = parts[1:] if parts[:1] == ["^"] else [anything, *parts]
+        wholes.append("".join(parts[:-1] if parts[-1:] == ["$"] else [*parts, anything]))
     return regex_to_lark("|".join(wholes), "dw")
