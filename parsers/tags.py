@@ -7,6 +7,7 @@ where the frame goes on from it. `parsers/grammar/tags.py` follows the same rule
 from collections.abc import Callable
 
 from parsers.literals import LiteralReader, escape
+from parsers.markers import SEAL
 from parsers.patterns import after_first_literal, read_pattern
 from parsers.raw import read_raw
 from parsers.scanner import MalformedError, Reading, Scanner, Sink, markers
@@ -25,6 +26,18 @@ def followers(body: Named, frame: Frame) -> tuple[str, ...]:
     return tuple(filter(None, texts))
 
 
+def end_followers(body: Named, frame: Frame) -> tuple[str, ...]:
+    """What may follow the call's end. Empty if that end is never taken for a part of a value."""
+    assert isinstance(body.arguments, Tags)
+    end = first_literal(body.end)
+    is_text = end and not SEAL.search(end + body.arguments.closer)
+    if not is_text or after_first_literal(body.end) or not frame.opener or not frame.closer:
+        return ()
+    separator = first_literal(frame.separator or "")
+    heads = map(first_literal, (body.tail, body.head, body.arguments.head))
+    return tuple(filter(None, (frame.closer, frame.opener, separator, *heads)))
+
+
 class TagReader:
     def __init__(
         self, scanner: Scanner, spell: Callable[[str], str], guided: bool, body: Named, frame: Frame
@@ -35,6 +48,9 @@ class TagReader:
         self._guided = guided
         self._tags = body.arguments
         self._followers = followers(body, frame)
+        self._end_followers = end_followers(body, frame)
+        self._end = first_literal(body.end)
+        self._frame_opener = frame.opener
 
     def read(self, parameters: Parameters, sink: Sink) -> Reading[None]:
         """Stops before the call's end."""
@@ -65,7 +81,8 @@ class TagReader:
         opener, *ends = self._followers
         yield from scanner.blank()
         if self._guided:
-            for end in reversed(ends if parameters.lacks_required(keys) else ends[1:]):
+            premature = [*ends[1:], *ends] if parameters.lacks_required(keys) else ends[1:]
+            for end in premature:
                 if (yield from scanner.take(end)):
                     yield from scanner.blank()
         if not (yield from scanner.take(opener)):
@@ -93,13 +110,31 @@ class TagReader:
         while ending := (yield from scanner.until(markers(*endings), self._spelled(sink))):
             scanner.advance(len(ending))
             gap = yield from scanner.blank()
-            if not (yield from scanner.peek()) or (yield from scanner.sees_any(self._followers)):
+            if quoted := (yield from self._quoted_end()):
+                gap += self._spell(quoted)
+            elif not (yield from scanner.peek()) or (yield from scanner.sees_any(self._followers)):
                 return
             text = padding + self._spell(ending) + gap
             is_padded = gap.endswith(tags.padding) and (yield from scanner.sees(tags.closer))
             padding = tags.padding if is_padded else ""
             sink(text.removesuffix(padding))
         raise MalformedError(f"expected {tags.closer}")
+
+    def _quoted_end(self) -> Reading[str]:
+        """Takes the call's end and the text after it, if the value goes on to another closing tag.
+
+        A model may also have left its frame open and gone on in words, so that text is held.
+        """
+        scanner = self._scanner
+        if not self._end_followers or not (yield from scanner.take(self._end)):
+            return ""
+        parts = [self._end, (yield from scanner.blank())]
+        if not (yield from scanner.sees_any(self._end_followers)):
+            wanted = markers(self._tags.closer, self._frame_opener)
+            if (yield from scanner.until(wanted, parts.append)) == self._tags.closer:
+                return "".join(parts)
+        scanner.unread("".join(parts))
+        return ""
 
     def _spelled(self, sink: Sink) -> Sink:
         return lambda text: sink(self._spell(text))

@@ -16,7 +16,7 @@ from parsers.patterns import after_first_literal
 from parsers.schemas import Schema
 from parsers.schemas.flatten import Plain
 from parsers.shapes import Body, Frame, Named, Slot, Tags, first_literal
-from parsers.tags import followers
+from parsers.tags import end_followers, followers
 
 _GAP = Text(r"/[ \t\r\n]*/")
 _OTHER_KEY = r"/\w([\w. -]{0,62}\w)?/"
@@ -38,7 +38,10 @@ class TagGrammar:
         self._end = frame.closer if takes_frame_closer(body, frame) else first_literal(body.end)
         self._frame_closer = frame.closer
         self._text_followers = [quote(f) for f in followers(body, frame) if not SEAL.search(f)]
+        self._end_followers = end_followers(body, frame)
         early_end = "" if self._end else self._after_blank(frame.closer)
+        if self._end_followers:  # Text after the end is a value's, so the closer cannot be barred.
+            early_end = f"({self._after_blank(frame.closer)})?"
         self._marks = Punctuation(
             reopen=f"{early_end} {self._after_blank(self._opener)}",
             close=self._after_blank(self._end),
@@ -129,6 +132,8 @@ class TagGrammar:
         before: Callable[[str], str]
         if not SEAL.search(closer):
             before = partial(self._until_text, text)
+            if text == ANYTHING and self._end_followers:
+                before = self._past_quoted_ends
         elif SEAL.fullmatch(closer) and text == ANYTHING:
             before = self._until_token
         else:
@@ -143,7 +148,13 @@ class TagGrammar:
             ends.append(f"{before(self._frame_closer)} {self._marks.close}")
         return before(self._opener), lark.rule(*ends), True
 
-    def _until_text(self, text: Text, follower: str) -> str:
+    def _past_quoted_ends(self, follower: str) -> str:
+        """Any string. It goes on past the call's end, unless the frame goes on from there."""
+        first, later = (partial(self._until_text, ANYTHING, resumed=flag) for flag in (False, True))
+        resumed = f"{first(self._end)} ({later(self._end)})* {later(follower)}"
+        return self._lark.rule(first(follower), resumed)
+
+    def _until_text(self, text: Text, follower: str, resumed: bool = False) -> str:
         lark, closer = self._lark, quote(self._tags.closer)
         parts = lark.literal(follower)
         fused = parts.pop(0) if parts and isinstance(parts[0], Text) else ""
@@ -151,6 +162,9 @@ class TagGrammar:
         if self._text_followers:
             ended = f"{ANYTHING} {closer} {_GAP} {either(self._text_followers)} /(?s:.+)/"
             lexeme = f"({lexeme}) & ~({ended})"
+        if resumed:
+            texts = (quote(other) for other in self._end_followers if not SEAL.search(other))
+            lexeme = f"({lexeme}) & ~({_GAP} {either(texts)} {ANYTHING})"
         return f"{lark.lexeme(lexeme)} {lark.join(*parts)}"
 
     def _until_token(self, follower: str) -> str:
