@@ -64,10 +64,24 @@ class LiteralReader:
         if not (yield from self._string(first, sink)):
             if not self._notation.fence and not (self._notation.python and first.isdigit()):
                 raise MalformedError("expected a key")
-            sink(f'"{escape((yield from self._scanner.run(_BARE_KEY)).strip())}"')
+            sink(f'"{escape((yield from self._bare_key()).strip())}"')
         yield from self._next(sink)
         yield from self._scanner.expect(":")
         sink(":" if self._verbatim else ": ")
+
+    def _bare_key(self) -> Reading[str]:
+        """It may hold colons, as og:title does. No colon ever follows a value."""
+        scanner, fence = self._scanner, self._notation.fence
+        parts = [(yield from scanner.run(_BARE_KEY))]
+        while fence and (yield from scanner.take(":")):
+            more = yield from scanner.blank()
+            if not (yield from scanner.sees_any((fence, '"'))):
+                more += yield from scanner.run(_BARE_KEY)
+            if not (yield from scanner.sees(":")):
+                scanner.unread(":" + more)
+                break
+            parts.append(more)
+        return ":".join(parts)
 
     def _next(self, sink: Sink | None) -> Reading[str]:
         if (blank := (yield from self._scanner.blank())) and sink and self._verbatim:

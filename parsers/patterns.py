@@ -39,11 +39,10 @@ def _read(scanner: Scanner, parts: tuple[Piece, ...], found: dict[Slot, str]) ->
         else:
             yield from scanner.blank()
             word = yield from scanner.run(NAME)
-            if (
-                following == ":" and ":" in word
-            ):  # a name may hold colons; the last is the pattern's
-                word, colon, rest = word.rpartition(":")
-                scanner.unread(colon + rest)
+            if isinstance(following, str) and following[0] in word and not following[0].isalnum():
+                # A name may hold the mark that ends it, such as a colon. The last is the pattern's.
+                word, mark, rest = word.rpartition(following[0])
+                scanner.unread(mark + rest)
             if not word:
                 raise MalformedError(f"expected a {part.name.lower()}")
             found[part] = word

@@ -69,8 +69,15 @@ class Scanner:
         return "".join(tape) + self._text[self._taped : self._at]
 
     def unread(self, text: str) -> None:
+        """`text` is what was read last. It comes off the tape too."""
         self.add("")
         self._text = text + self._text
+        count = len(text)
+        while count and self._tape:
+            piece = self._tape.pop()
+            if len(piece) > count:
+                self._tape.append(piece[:-count])
+            count -= min(count, len(piece))
 
     def advance(self, count: int = 1) -> None:
         self._at += count

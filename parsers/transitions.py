@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from functools import cache
 
-from parsers.markers import tags
+from parsers.markers import SEAL, tags
 from parsers.shapes import Envelope, Format, Frame, Named, first_literal
 
 
@@ -37,7 +37,9 @@ def transitions(format: Format, calls: bool) -> dict[Phase, dict[str, Target]]:
             # Here an opener also ends a header, so it cannot just be text.
             shared |= {frame.opener: Phase.CONTENT for frame in format.frames} | openers
 
-    strays = [frame.closer for frame in frames] + [t for t in tags(frames) if t[1] in "|｜"]
+    # A closer that is no tag, such as a bracket, may stand in any answer.
+    strays = [frame.closer for frame in frames if tags(frame.closer) or SEAL.search(frame.closer)]
+    strays += [tag for tag in tags(frames) if tag[1] in "|｜"]
     content = _stay(Phase.CONTENT, *format.dropped, *format.stops, *strays) | shared | openers
     if thinking and not messages:  # See `thought_openings`.
         del content[thinking.opener], content[thinking.closer]

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from parsers.derivation.recognition import parse_turn
-from parsers.derivation.specimens import NAMES, RESULT, USER, between
+from parsers.derivation.specimens import ANSWER, NAMES, RESULT, USER, between
 from parsers.events import Call, CallEnd, fold
 from parsers.schemas import Tool
 from parsers.shapes import strings
@@ -122,3 +122,27 @@ def test_the_parse_command_derives_the_same_format():
     call = {"name": "weather", "arguments": {"city": "Oslo"}}
     assert json.loads(result.stdout) == {"reasoning": "Hm.", "content": "", "tool_calls": [call]}
     assert not result.stderr
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_an_ordinary_answer_is_read_unchanged(name):
+    own, text = (
+        loaded(name),
+        'Use xs[0], {a: (1)} or "b" >> c;\n```sh\nls\n```\nAnswer: <b>all</b>.',
+    )
+    turn = own.specimens.answer.partition(ANSWER)[0] + text
+    assert fold(parse_turn(own.format, own.specimens, turn, {NAME: SCHEMA})).content.strip() == text
+
+
+def test_a_name_may_end_in_a_mark_that_names_may_hold():
+    text = (
+        source("envelopes.jinja")
+        .replace('{"tool": "', "")
+        .replace('", "with": ', "|")
+        .replace("}}}", "}}")
+    )
+    assert round_trips(Loaded(text))
+
+
+def test_a_template_that_escapes_its_values_gets_the_warning():
+    assert Loaded(source("tags.jinja").replace("value if", "value | e if")).doubt

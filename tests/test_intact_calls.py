@@ -2,8 +2,10 @@
 
 import json
 import random
+from functools import cache
 
 import pytest
+import regex
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
@@ -206,3 +208,89 @@ def test_a_sloppy_schema_is_relaxed_and_listed_unless_strict(name, schema, value
     assert guided.relaxations["f"]
     with pytest.raises(SchemaError):
         Guided(name, [Tool("f", obj(["v"], v=schema), strict=True)])
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"patternProperties": {"^x": {"type": "integer"}}},
+        {"if": obj(["k"]), "then": obj(["x"], x={"type": "integer"})},
+    ],
+)
+def test_relaxing_a_keyword_bars_no_argument_that_it_allowed(more):
+    guided = Guided("hermes", [Tool("f", obj(k={"type": "string"}) | more)])
+    assert guided.accepts(written("hermes", {"k": "a", "x": 1}))
+    assert calls(fold(guided.events)) == [("f", {"k": "a", "x": 1})]
+
+
+@as_tokens_or_text
+def test_gemmas_bare_keys_may_hold_colons(as_tokens):
+    arguments = {"og:title": "a:b", "n": 1, "x:y": True}
+    guided = Guided(
+        "gemma4", [Tool("f", obj(**dict.fromkeys(arguments, True)))], as_tokens=as_tokens
+    )
+    assert guided.accepts(written("gemma4", arguments))
+    assert calls(fold(guided.events)) == [("f", arguments)]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "^.+$",
+        "^[^/]+$",
+        r"^\S{1,3}$",
+        r"^\p{L}+$",
+        "^[a-zà-ÿ]+$",
+        "ü",
+        r'^(?:\w|\u00e9|")*$',
+        r"^a/\d?.$",
+        "^[a-z]+$",
+    ],
+)
+@settings(max_examples=60)
+@given(st.text('aü/é"\\\n 語😀×1', max_size=4), st.booleans())
+def test_under_a_pattern_a_character_may_be_escaped(pattern, text, as_ascii):
+    guided = patterned(pattern)
+    call = write_calls(
+        FORMATS["hermes"], [Call("f", json.dumps({"v": text}, ensure_ascii=as_ascii))]
+    )
+    fits = regex.search(pattern.replace(r"\w", "[A-Za-z0-9_]").replace("$", r"\Z"), text)
+    assert guided.accepts(call) == bool(fits)
+
+
+@cache
+def patterned(pattern):
+    return Guided(
+        "hermes", [Tool("f", obj(["v"], v={"type": "string", "pattern": pattern}), strict=True)]
+    )
+
+
+@as_tokens_or_text
+@pytest.mark.parametrize("name", ["qwen_xml", "seed_oss", "minimax_m2", "atem", "step3"])
+@settings(max_examples=25)
+@given(st.data())
+def test_a_value_may_hold_its_closing_tag_and_the_calls_end(name, as_tokens, data):
+    body = FORMATS[name].frames[0].bodies[0]
+    closer = body.arguments.closer
+    parts = [closer + body.end, closer + body.end.strip(), closer, "\n", '"', "<other/>"]
+    values = st.lists(st.sampled_from(parts), max_size=4).map("".join)
+    first, second = ({key: data.draw(values) for key in "ab"} for _ in range(2))
+    text, expected = written(name, first, second), [("f", first), ("f", second)]
+    assert calls(read(name, text, {"f": TWO_STRINGS}, 1)) == expected
+    guided = Guided(name, [Tool("f", TWO_STRINGS)], as_tokens=as_tokens)
+    assert guided.accepts(text)
+    assert calls(fold(guided.events)) == expected
+
+
+def test_words_after_a_frame_that_was_left_open_are_no_value():
+    call = written("qwen_xml", {"a": "1"}).removesuffix("</tool_call>")
+    turn = read("qwen_xml", f"{call}And:{call}Done.", {"f": TWO_STRINGS}, 1)
+    assert (calls(turn), turn.content) == ([("f", {"a": "1"})] * 2, "And:Done.")
+
+
+@as_tokens_or_text
+def test_a_call_that_closes_too_soon_is_made_to_go_on(as_tokens):
+    guided = Guided("qwen_xml", [Tool("f", TWO_STRINGS)], as_tokens=as_tokens)
+    rest = "\n<parameter=b>\n2\n</parameter>\n</function>\n</tool_call>"
+    assert guided.accepts(written("qwen_xml", {"a": "1"}) + rest)
+    assert calls(fold(guided.events)) == [("f", {"a": "1", "b": "2"})]

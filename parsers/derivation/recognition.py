@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from parsers.derivation.formats import derive_format
 from parsers.derivation.specimens import (
     ANSWER,
+    MARKUP,
     NAMES,
     STRINGS,
     TAG,
@@ -93,6 +94,10 @@ def reads_back(format: Format, specimens: Specimens) -> bool:
     for names, text in turns:
         if names[-1] in text and read_calls(format, specimens, text, STRINGS) != [*names]:
             return False
+    if NAMES[0] in specimens.markup_call and not read_calls(
+        format, specimens, specimens.markup_call, MARKUP
+    ):
+        return False
     if format.messages and THOUGHT in specimens.thought_and_answer:
         text = before(specimens.thought_and_answer, ANSWER) + ANSWER
         turn = fold(parse_turn(format, specimens, text, {}))

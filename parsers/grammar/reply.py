@@ -139,7 +139,9 @@ class _Builder:
         opening = lark.join(
             *lark.pattern(format.wrapping.before_thought), *lark.literal(thinking.opener)
         )
-        starts = [turn, f"{self._lead()} {opening} {thought}"]
+        # Whitespace that begins a plain answer must not leave a thought as the way on.
+        lead = "" if demands.answer and not demands.answer.quoted else self._lead()
+        starts = [turn, f"{lead} {opening} {thought}"]
         if phase is Phase.HEADER and demands.tools and not self._routing:
             # The prompt has begun the first header, which may name the tool.
             frame = format.frames[0]

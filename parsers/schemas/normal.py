@@ -112,6 +112,8 @@ class _Normaliser:
             if keyword in given:
                 self._relax(keyword)
         node = self._valid_keywords(given, path)
+        if given.keys() & {"if", "dependentSchemas", "dependencies"}:
+            node.setdefault("additionalProperties", True)  # What is relaxed may name more of them.
         self._follow_reference(node)
         self._keep_enforceable(node)
         if self._forgive:
