@@ -110,9 +110,10 @@ class Conversation:
         """A client sends its history again with every turn, so to refuse an older message would
         end the session. So would refusing a tool's picture, which some clients send as the user.
         """
-        *_, before, last = None, None, *(m for m in self.messages if m.role != "system")
-        if last and last.role == "user" and not (before and before.role == "tool"):
-            for omission in last.omitted:
+        spoken = [message for message in self.messages if message.role != "system"]
+        before = next((m.role for m in reversed(spoken) if m.role != "user"), None)
+        if spoken and spoken[-1].role == "user" and before != "tool":
+            for omission in spoken[-1].omitted:
                 if omission.refusable:
                     raise unsupported(omission.field, omission.what)
 

@@ -53,6 +53,16 @@ def draw_object(rng, words, definitions, depth):
 
 
 def draw_schema(rng, words, definitions, depth):
+    if rng.random() < 0.2:
+        choice = {"type": "string", "enum": [words.new()]}
+        return rng.choice(
+            [
+                choice,
+                {"anyOf": [choice, {"type": "null"}]},
+                {"type": "array", "items": choice},
+                {"const": choice["enum"][0]},
+            ]
+        )
     kind = rng.choice(["leaf", "leaf", "object", "array", "reference", "anyOf", "oneOf", "allOf"])
     if kind == "leaf" or depth > 2:
         return rng.choice(LEAVES)
@@ -73,6 +83,8 @@ def draw_schema(rng, words, definitions, depth):
 def draw_tool(rng, words):
     definitions = {}
     schema = draw_object(rng, words, definitions, 0)
+    if rng.random() < 0.15:
+        schema = {"anyOf": [schema, draw_object(rng, words, definitions, 1)]}
     description = words.new() if rng.random() < 0.7 else ""
     return Tool(words.new(), schema | ({"$defs": definitions} if definitions else {}), description)
 
@@ -167,3 +179,13 @@ def test_a_turn_of_ours_comes_back_unchanged(name, arguments, content, thought):
     assert typed(calls(turn)) == typed(expected)
     assert turn.content.strip() == content
     assert turn.reasoning.strip() == (thought if thought in prompt else "")
+
+
+@each_template
+def test_an_optional_parameters_type_is_shown(name):
+    def prompt(kind):
+        properties = {"a": {"anyOf": [{"type": kind}, {"type": "null"}]}}
+        tool = Tool("f", {"type": "object", "properties": properties})
+        return loaded(name).text(Conversation([Message("user", "Hi")], [tool]))
+
+    assert prompt("integer") != prompt("string")

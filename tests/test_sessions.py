@@ -70,11 +70,41 @@ def test_responses_lists_its_placeholders_too(server):
     assert [a["param"] for a in reply["adjustments"]] == ["input[2].output[0]", "input[3]"]
 
 
-def test_a_result_may_be_any_json(server):
-    tokens = server.ok(
-        "/tokenize", messages=[user("Q"), CALL, {"role": "tool", "content": {"degrees": 4}}]
-    )["tokens"]
-    assert '{"degrees": 4}' in server.ok("/detokenize", tokens=tokens)["prompt"]
+@pytest.mark.parametrize(
+    "value",
+    [{"degrees": 4}, [{"id": 1, "text": "milk"}], {"type": "text", "value": "a"}, [1, 2], False],
+)
+def test_a_result_may_be_any_json(server, value):
+    tokens = server.ok("/tokenize", messages=[user("Q"), CALL, {"role": "tool", "content": value}])[
+        "tokens"
+    ]
+    assert json.dumps(value) in server.ok("/detokenize", tokens=tokens)["prompt"]
+
+
+DEEP = {"name": "f", "arguments": '{"a": ' + "[" * 900 + "]" * 900 + "}"}
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("/v1/messages", {"content": [{"type": "new", "id": 3, "tool": "bash", "text": {}}]}),
+        (CHAT, {"content": [{"inlineData": {}}], "reasoning": {"summary": "Hm."}}),
+        (CHAT, {"tool_calls": [{"id": 1, "function": DEEP}]}),
+    ],
+)
+def test_a_strange_earlier_turn_is_served(server, path, message):
+    server.ok(path, messages=[user("Q"), message | {"role": "assistant"}, user("R")], max_tokens=1)
+
+
+def test_a_tools_pictures_may_come_one_to_a_message(server):
+    messages = [
+        user("Q"),
+        CALL,
+        {"role": "tool", "content": "See."},
+        user([PICTURE]),
+        user([PICTURE]),
+    ]
+    assert len(server.chat(messages=messages, max_tokens=1)["adjustments"]) == 2
 
 
 def test_half_a_character_is_replaced_wherever_it_is(server):

@@ -9,7 +9,7 @@ from server import limits
 from server.conversation import Conversation, Message, PastCall, Role, ToolChoice
 from server.dialects.constraints import Constrained
 from server.dialects.content import Parts, placeholder, read_parts, result_parts
-from server.dialects.parts import Arguments, Effort, Function, custom_arguments, custom_tool
+from server.dialects.parts import AsText, Effort, Function, custom_arguments, custom_tool
 from server.errors import ApiError, unsupported
 from server.options import TokenLimit, Wire
 from server.preparation import Asked
@@ -19,7 +19,7 @@ _ROLES: dict[str, Role] = {"developer": "system", "function": "tool"}
 
 class CalledFunction(Wire):
     name: str = ""
-    arguments: Arguments = "{}"
+    arguments: AsText = "{}"
 
 
 class Custom(Wire):
@@ -32,7 +32,7 @@ class Custom(Wire):
 
 
 class ToolCall(Wire):
-    id: str = ""
+    id: AsText = ""
     function: CalledFunction = CalledFunction()
     custom: Custom | None = None
 
@@ -45,12 +45,12 @@ class ToolCall(Wire):
 class ChatMessage(Wire):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Parts = []
-    reasoning: str = Field("", description="An earlier reply's thought.")
-    reasoning_content: str = Field("", description="The same as `reasoning`.")
+    reasoning: AsText = Field("", description="An earlier reply's thought.")
+    reasoning_content: AsText = Field("", description="The same as `reasoning`.")
     refusal: str = ""
     tool_calls: list[ToolCall] = []
     function_call: CalledFunction | None = None
-    tool_call_id: str = ""
+    tool_call_id: AsText = ""
     name: str = ""
     audio: Any = None
 

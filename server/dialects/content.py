@@ -1,6 +1,8 @@
 """A message's content, in the parts and blocks of every dialect, as text."""
 
 import base64
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, TypeAdapter, ValidationError, model_validator
@@ -10,6 +12,7 @@ from server.options import Wire
 
 THOUGHTS = ("thinking", "reasoning", "redacted_thinking")  # types of part
 _TEXTS = ("text", "input_text", "output_text", "refusal")
+_NEEDED_WHOLE = (*_TEXTS, "tool_use", "tool_result")
 
 
 class Part(Wire):
@@ -29,14 +32,18 @@ class Part(Wire):
     resource: Any = None
     tool_name: Any = None
 
-    @model_validator(mode="after")
-    def _has_its_text(self) -> Self:
-        """Or an object that is no part would pass for an empty one."""
-        if not {"type", "text"} & self.model_fields_set:
-            raise ValueError(
-                'content must be a string, or parts like {"type": "text", "text": ...}'
-            )
-        return self
+    @model_validator(mode="wrap")
+    @classmethod
+    def _unknown_if_strange(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
+        """A part that we do not know gets a placeholder, whatever its other fields hold."""
+        if isinstance(data, dict) and not data.keys() & {"type", "text"}:
+            return validate({"type": "unknown"})
+        try:
+            return validate(data)
+        except ValidationError:
+            if not isinstance(data, dict) or str(data.get("type", "text")) in _NEEDED_WHOLE:
+                raise
+            return validate({"type": str(data["type"])})
 
     @property
     def thought(self) -> str:
@@ -58,12 +65,20 @@ def result_parts(content: Any) -> list[Part]:
     """A tool may return any JSON. What is not made of parts is shown as that JSON."""
     if content is None:
         return []
-    if not isinstance(content, dict) or content.get("type") in _TEXTS:
-        try:
+    is_object = isinstance(content, dict) and content.get("type") not in _TEXTS
+    if not is_object and all(map(_is_part, as_parts(content))):
+        with suppress(ValidationError):
             return _PARTS.validate_python(content)
-        except ValidationError:
-            pass
     return [Part(text=as_json(content))]
+
+
+def _is_part(item: Any) -> bool:
+    """A tool's own records may well have a field called `text`, and no other may be lost."""
+    if not isinstance(item, dict):
+        return False
+    if "type" not in item:
+        return item.keys() == {"text"}
+    return item["type"] not in _TEXTS or bool(item.keys() & {"text", "refusal"})
 
 
 class Text(NamedTuple):
@@ -93,6 +108,10 @@ def _read_part(part: Part, field: str) -> Text:
             return Text(part.text or part.refusal, ())
         case Part(type="document", source={"type": "text", "data": str(text)}):
             return _titled(Text(text, ()), part.title, part.context)
+        case Part(type="document", source={"media_type": str(media), "data": str(data)}) if (
+            decoded := _text_file(f"data:{media};base64,{data}")
+        ) is not None:
+            return _titled(Text(decoded, ()), part.title, part.context)
         case Part(type="document", source={"type": "content", "content": content}):
             body = read_parts(result_parts(content), f"{field}.source.content")
             return _titled(body, part.title, part.context)

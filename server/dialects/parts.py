@@ -12,8 +12,8 @@ from server.options import Wire
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 CUSTOM_INPUT = "input"  # the one parameter of the function that stands for a custom tool
-# Clients that have parsed a call's arguments sometimes send them back that way.
-Arguments = Annotated[
+# Clients that have parsed a call's arguments, or its id, sometimes send them back that way.
+AsText = Annotated[
     str, BeforeValidator(lambda value: value if isinstance(value, str) else as_json(value))
 ]
 

@@ -13,7 +13,7 @@ from server import limits
 from server.conversation import Conversation, Message, Omission, PastCall, Role, ToolChoice
 from server.dialects.constraints import AnswerFormat, Constrained
 from server.dialects.content import Part, Parts, placeholder, read_parts, result_parts
-from server.dialects.parts import Arguments, Effort, Function, custom_arguments, custom_tool
+from server.dialects.parts import AsText, Effort, Function, custom_arguments, custom_tool
 from server.errors import ApiError, unsupported
 from server.options import TokenLimit, Wire
 from server.preparation import Asked
@@ -33,7 +33,7 @@ class Item(Wire):
     call_id: str = ""
     name: str = ""
     namespace: str = ""
-    arguments: Arguments = "{}"
+    arguments: AsText = "{}"
     input: Any = ""
     output: Any = None
     author: Any = ""

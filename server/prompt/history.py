@@ -1,6 +1,5 @@
 """Rewrites a conversation into the messages that one template can render without losing any."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -10,7 +9,9 @@ from typing import Any
 from parsers.events import Call
 from parsers.shapes import Elements, Format, Named
 from parsers.writer import write_calls
-from server.conversation import Message, PastCall, as_json, well_formed
+from server import bodies
+from server.conversation import Message, PastCall, as_json
+from server.errors import ApiError
 from server.prompt import wording
 from server.prompt.abilities import Abilities
 from server.prompt.call_ids import is_ours
@@ -158,12 +159,12 @@ class History:
 
 
 def _parsed(arguments: str) -> dict[str, Any]:
+    if arguments.strip() in ("", "null"):
+        return {}
     try:
-        # An escape may have hidden a lone surrogate.
-        value = json.loads(well_formed(as_json(json.loads(arguments.strip() or "{}"))))
-    except (ValueError, RecursionError):
-        value = arguments
-    return value if isinstance(value, dict) else {} if value is None else {_BROKEN: arguments}
+        return dict(bodies.parse(arguments.encode()))  # The same limits hold inside a string.
+    except ApiError:
+        return {_BROKEN: arguments}
 
 
 def _with_nulls_spelled(value: Any) -> Any:

@@ -7,7 +7,7 @@ their authors did not foresee. For those, each tool is tried alone, and is made 
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from parsers.schemas import Schema, SchemaError, as_list, resolve
@@ -40,20 +40,25 @@ class ToolForms:
         self._template = template
         self._cached = lru_cache(maxsize=2048)(self._fitted)
         self._prints_schemas = self._showing_all(_AWKWARD_TOOL) is _AWKWARD_TOOL
+        # With these keywords a template would show a parameter's name, but not its type.
+        self._hidden = [] if self._prints_schemas else ['"$ref"']
+        self._hidden += [f'"{keyword}"' for keyword in _COMBINATORS if not self._walks(keyword)]
 
     def definitions(self, functions: list[Turn], *, tried: bool) -> list[Turn]:
         """With `tried`, even a template that prints schemas has each tool tried first."""
-        if tried or not self._prints_schemas:
-            texts = map(as_json, functions)
-            functions = [
-                (self._cached if len(text) <= LARGEST_CACHED else self._fitted)(text)
-                for text in texts
-            ]
-        return [as_tool(function) for function in functions]
+        return [as_tool(self._form(function, tried)) for function in functions]
+
+    def _form(self, function: Turn, tried: bool) -> Turn:
+        # Some templates that print schemas take one with no properties for an empty one.
+        if self._prints_schemas and not tried and function["parameters"].get("properties"):
+            return function
+        text = as_json(function)
+        return self._cached(text) if len(text) <= LARGEST_CACHED else self._fitted(text)
 
     def _fitted(self, text: str) -> Turn:
         function = json.loads(text)
-        if (self._prints_schemas or '"$ref"' not in text) and (form := self._showing_all(function)):
+        is_plain = not any(keyword in text for keyword in self._hidden)
+        if is_plain and (form := self._showing_all(function)):
             return form
         description, parameters = function.get("description", ""), function["parameters"]
         in_words = function | {"description": wording.describe_schema(description, parameters)}
@@ -67,15 +72,22 @@ class ToolForms:
         return in_words | {"parameters": NO_PARAMETERS | {"required": []}}
 
     def _showing_all(self, function: Turn) -> Turn | None:
-        """The function, if the template shows all its parameters. Gemma's skips one that is named
-        like a keyword, so the names may come back with marks in them.
+        """The function, if the template shows all its parameters and their allowed values. Gemma's
+        skips one that is named like a keyword, so the names may come back with marks in them.
         """
         marks: list[str] = []
-        marked = function | {"parameters": _marked(function["parameters"], marks)}
-        text = self._render(marked)
-        if not text or not has_marks(text, marks):
+        probe = function | {"parameters": _marked(function["parameters"], marks, values=True)}
+        if not (text := self._render(probe)) or not has_marks(text, marks):
             return None
-        return function if len(self._render(function)) == len(MARK.sub("", text)) else marked
+        marked = function | {"parameters": _marked(function["parameters"], [], values=False)}
+        if not (text := MARK.sub("", self._render(marked))):
+            return None
+        return function if len(self._render(function)) == len(text) else marked
+
+    def _walks(self, combinator: str) -> bool:
+        schemas = ({combinator: [{"type": kind}]} for kind in ("integer", "string"))
+        parameters = (NO_PARAMETERS | {"properties": {"a": schema}} for schema in schemas)
+        return len({self._render(_AWKWARD_TOOL | {"parameters": p}) for p in parameters}) > 1
 
     def _render(self, function: Turn) -> str:
         return self._template.attempt([USER_TURN], [as_tool(function)])
@@ -85,24 +97,30 @@ def as_tool(function: Turn) -> Turn:
     return {"type": "function", "function": function}
 
 
-def _marked(schema: Any, marks: list[str]) -> Any:
-    """A copy in which each property's name ends in a mark of its own, which is added to `marks`."""
+def _marked(schema: Any, marks: list[str], *, values: bool) -> Any:
+    """A copy in which each property's name ends in a mark of its own, which is added to `marks`.
+    With `values`, a mark also stands in each `enum` and `const`.
+    """
+    descend = partial(_marked, marks=marks, values=values)
     if isinstance(schema, list):
-        return [_marked(part, marks) for part in schema]
+        return [descend(part) for part in schema]
     if not isinstance(schema, dict):
         return schema
     copy = dict(schema)
     for keyword in schema.keys() & {*_COMBINATORS, "items", "prefixItems", "additionalProperties"}:
-        copy[keyword] = _marked(schema[keyword], marks)
+        copy[keyword] = descend(schema[keyword])
+    for keyword in schema.keys() & {"enum", "const"} if values else ():
+        marks.append(mark(len(marks)))
+        copy[keyword] = [marks[-1]] if keyword == "enum" else marks[-1]
     for keyword in ("$defs", "definitions"):
         if isinstance(parts := schema.get(keyword), dict):
-            copy[keyword] = {name: _marked(part, marks) for name, part in parts.items()}
+            copy[keyword] = {name: descend(part) for name, part in parts.items()}
     if isinstance(properties := schema.get("properties"), dict):
         names = {}
         for name in properties:
             marks.append(mark(len(marks)))
             names[name] = name + marks[-1]
-        copy["properties"] = {names[name]: _marked(properties[name], marks) for name in properties}
+        copy["properties"] = {names[name]: descend(properties[name]) for name in properties}
         if isinstance(required := schema.get("required"), list):
             copy["required"] = [names.get(str(name), name) for name in required]
     return copy
@@ -173,6 +191,8 @@ class _Simplifier:
         implied = "object" if schema["properties"] else self._unknown_type
         schema["type"] = types[0] if len(types) == 1 else types or implied
         schema["description"] = str(schema.get("description", ""))
+        if isinstance(schema.get("const"), str):
+            schema |= {"type": "string", "enum": [schema.pop("const")]}
         if "enum" in schema and not isinstance(schema.get("default", ""), str):
             # gpt-oss's template joins such a default to a string.
             schema["default"] = as_json(schema["default"])
