@@ -2,7 +2,6 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
 
 from llguidance import LLMatcher, LLParserLimits
 
@@ -42,7 +41,7 @@ class Grammars:
             self._compiled.move_to_end(source)
             if len(self._compiled) > CACHED_GRAMMARS:
                 self._compiled.popitem(last=False)
-            return Guide(self._vocabulary, matcher.deep_copy())
+            return Guide(self._vocabulary, matcher)
 
 
 class Guide:
@@ -50,7 +49,6 @@ class Guide:
 
     def __init__(self, vocabulary: Vocabulary, matcher: LLMatcher) -> None:
         self._vocabulary = vocabulary
-        self._start = matcher
         self._matcher = matcher.deep_copy()
         self._steps: list[int] = []  # for each token accepted, how many the matcher was given
 
@@ -92,10 +90,6 @@ class Guide:
     def forced(self) -> list[int]:
         """The tokens that must come next, if there is no choice."""
         return self._matcher.compute_ff_tokens()
-
-    def allows_reply(self, tokens: Sequence[int]) -> bool:
-        """Whether a whole reply could begin like this."""
-        return self._start.validate_tokens(list(tokens)) == len(tokens)
 
     def _as_data(self, token: int) -> list[int]:
         spelling = self._vocabulary.spellings.get(token, [])
