@@ -81,6 +81,7 @@ class TagReader:
         opener, *ends = self._followers
         yield from scanner.blank()
         if self._guided:
+            # A call may end too soon with its own end, the frame's closer, or both.
             premature = [*ends[1:], *ends] if parameters.lacks_required(keys) else ends[1:]
             for end in premature:
                 if (yield from scanner.take(end)):

@@ -14,7 +14,7 @@ from parsers.grammar.values import Order, ValueGrammar, excluding
 from parsers.markers import SEAL
 from parsers.patterns import after_first_literal
 from parsers.schemas import ANY_OBJECT, Schema, SchemaError, SchemaLimitError, Tool
-from parsers.schemas.flatten import Plain, closed
+from parsers.schemas.flatten import Plain, closed, named_keys
 from parsers.schemas.normal import normalise, without
 from parsers.shapes import (
     JSON,
@@ -89,7 +89,7 @@ class CallGrammar:
 
     def rules(self, body: Body, frame: Frame) -> CallRules:
         """A call up to where it is complete, without its body's tail."""
-        key = body, frame.closer
+        key = body, frame.closer  # A call without its opener shares the rules of its frame.
         if key not in self._rules:
             with about(self._subject):
                 self._rules[key] = self._relaxing(partial(self._body, body, frame))
@@ -192,7 +192,7 @@ class CallGrammar:
         return [closed(p) for p in values.alternatives(self._schema) if p["type"] == "object"]
 
     def _keywords(self, values: ValueGrammar, plain: Plain) -> str | None:
-        lark, known = self._lark, [*plain.get("properties", ()), *plain.get("required", ())]
+        lark, known = self._lark, named_keys(plain)
 
         def keyword(key: str | None, schema: Schema) -> str | None:
             value = values.value(schema)

@@ -6,7 +6,7 @@ from parsers.grammar.members import Member, Punctuation
 from parsers.grammar.values import Order, ValueGrammar, exactly, excluding
 from parsers.markers import SEAL
 from parsers.schemas import Schema
-from parsers.schemas.flatten import Plain
+from parsers.schemas.flatten import Plain, named_keys
 from parsers.shapes import JSON, Elements
 
 _ANY_KEY = Text(r"/[^\/<>][^<>]{0,255}/")
@@ -23,7 +23,7 @@ class ElementGrammar(ValueGrammar):
         self._closer = [*lark.literal(f"{elements.opener}/"), _ANY_KEY, quote(">")]
 
     def children(self, plain: Plain) -> str | None:
-        known = [*plain.get("properties", ()), *plain.get("required", ())]
+        known = named_keys(plain)
 
         def member(key: str | None, schema: Schema) -> Member | None:
             name = quote(key) if key else excluding(_ANY_KEY, map(quote, known))

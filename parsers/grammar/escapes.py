@@ -10,8 +10,8 @@ from json.encoder import encode_basestring
 import regex
 from llguidance import regex_to_lark
 
-_HEX = "[0-9a-fA-F]"
-_SURROGATE_PAIR = rf"\\u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
+HEX = "[0-9a-fA-F]"
+SURROGATE_PAIR = rf"\\u[dD][89abAB]{HEX}{{2}}\\u[dD][c-fC-F]{HEX}{{2}}"
 _OPERATORS = frozenset("()|*+?^${}")
 _SHORT_ESCAPES = '"\\\b\f\n\r\t'
 _WIDE = regex.compile(r"^\.$|\[:?\^|\\[pPuxsSDW]|[^\x00-\x7f]")
@@ -38,7 +38,7 @@ def with_escapes(piece: str) -> str:
         if any(matched):
             escapes.append(r"\\u" + _hex_numbers(bytes(matched)))
         if run.fullmatch("\U00010000\U0001f600\U0010ffff"):
-            escapes.append(_SURROGATE_PAIR)
+            escapes.append(SURROGATE_PAIR)
     if not escapes:
         return piece
     raw = r"[^\n]" if piece == "." else piece
@@ -53,7 +53,7 @@ def _basic_plane() -> str:
 def _hex_numbers(matched: bytes, digits: int = 4) -> str:
     """A regex for the positions at which `matched` holds a one, as hex numbers in either case."""
     if 0 not in matched:
-        return _HEX * digits
+        return HEX * digits
     size = len(matched) // 16
     firsts_by_rest: dict[str, str] = {}
     for first in range(16):

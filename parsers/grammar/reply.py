@@ -139,7 +139,7 @@ class _Builder:
         opening = lark.join(
             *lark.pattern(format.wrapping.before_thought), *lark.literal(thinking.opener)
         )
-        # Whitespace that begins a plain answer must not leave a thought as the way on.
+        # A plain answer may begin with whitespace, so whitespace must not lead to a thought.
         lead = "" if demands.answer and not demands.answer.quoted else self._lead()
         starts = [turn, f"{lead} {opening} {thought}"]
         if phase is Phase.HEADER and demands.tools and not self._routing:

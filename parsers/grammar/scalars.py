@@ -10,7 +10,7 @@ from json.encoder import encode_basestring, encode_basestring_ascii
 import regex
 from llguidance import LLMatcher, regex_to_lark
 
-from parsers.grammar.escapes import is_wide, with_escapes
+from parsers.grammar.escapes import HEX, SURROGATE_PAIR, is_wide, with_escapes
 from parsers.grammar.lark import ANYTHING, Lark, Text, either, quote, without
 from parsers.markers import SEAL
 from parsers.schemas.flatten import Plain
@@ -20,13 +20,9 @@ from parsers.shapes import JSON, Literals
 CHECK_WORK = 20  # for asking llguidance about one scalar
 CLASS_WORK = 100  # for finding the characters in one class of a pattern
 
-_HEX = "[0-9a-fA-F]"
-_UNICODE = (
-    f"u([0-9a-cA-CeEfF]{_HEX}|[dD][0-7]){_HEX}{{2}}"
-    rf"|u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"  # surrogates only in pairs
-)
-_JSON_CHARACTER = rf'([^"\\\x00-\x1f]|\\(["\\\/bfnrt]|{_UNICODE}))'
-_PYTHON_ESCAPE = rf"\\([^xuU]|x{_HEX}{{2}}|U00(0{_HEX}|10){_HEX}{{4}}|{_UNICODE})"
+_UNICODE = rf"\\u([0-9a-cA-CeEfF]{HEX}|[dD][0-7]){HEX}{{2}}|{SURROGATE_PAIR}"  # no lone surrogate
+_JSON_CHARACTER = rf'([^"\\\x00-\x1f]|\\["\\\/bfnrt]|{_UNICODE})'
+_PYTHON_ESCAPE = rf"(\\([^xuU]|x{HEX}{{2}}|U00(0{HEX}|10){HEX}{{4}})|{_UNICODE})"
 _INTEGER = "-?(0|[1-9][0-9]*)"
 _DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
 _LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"
@@ -35,7 +31,7 @@ _TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?([zZ]|[+-]([01][0-9]|2[0-
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _LABEL = "[A-Za-z0-9](-?[A-Za-z0-9]){0,31}"
 _HOST = rf"{_LABEL}(\.{_LABEL}){{0,6}}"
-_URI_CHARACTER = f"([A-Za-z0-9._~!$&'()*+,;=-]|%{_HEX}{{2}})"
+_URI_CHARACTER = f"([A-Za-z0-9._~!$&'()*+,;=-]|%{HEX}{{2}})"
 _URI_PATH = rf"({_URI_CHARACTER}|[:@\/?])*"
 _AUTHORITY = rf"\/\/(({_URI_CHARACTER}|:)*@)?{_URI_CHARACTER}*(:[0-9]*)?"
 # llguidance has formats only for JSON, and some of those allow too much, such as 2021-02-29.
@@ -43,7 +39,7 @@ _FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}[tT]{_TIME}",
-    "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    "uuid": f"{HEX}{{8}}(-{HEX}{{4}}){{3}}-{HEX}{{12}}",
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
     "hostname": _HOST,
     "email": rf"[A-Za-z0-9_%+'-]+(\.[A-Za-z0-9_%+'-]+)*@{_HOST}",
@@ -53,7 +49,7 @@ _FORMATS = {
     ),
 }
 _REGEX_PIECE = re.compile(
-    rf"\\[pPux]\{{[^}}]*\}}|\\u{_HEX}{{4}}|\\x{_HEX}{{2}}|\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL
+    rf"\\[pPux]\{{[^}}]*\}}|\\u{HEX}{{4}}|\\x{HEX}{{2}}|\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL
 )
 
 

@@ -14,7 +14,7 @@ from parsers.grammar.values import ValueGrammar, excluding
 from parsers.markers import SEAL
 from parsers.patterns import after_first_literal
 from parsers.schemas import Schema
-from parsers.schemas.flatten import Plain
+from parsers.schemas.flatten import Plain, named_keys
 from parsers.shapes import Body, Frame, Named, Slot, Tags, first_literal
 from parsers.tags import end_followers, followers
 
@@ -49,7 +49,7 @@ class TagGrammar:
 
     def members(self, plain: Plain) -> Members | None:
         """None if no object can fit."""
-        known = [*plain.get("properties", ()), *plain.get("required", ())]
+        known = named_keys(plain)
         return self._values.members(plain, partial(self._member, known), self._marks)
 
     def ways(self, members: Members, unbarred: bool) -> dict[str, str]:

@@ -13,7 +13,7 @@ from parsers.grammar import scalars
 from parsers.grammar.lark import BLANK, NOTHING, Lark, Text, either, quote
 from parsers.grammar.members import Member, Members, Punctuation, members
 from parsers.schemas import Schema, SchemaError, type_of
-from parsers.schemas.flatten import Flattener, Plain
+from parsers.schemas.flatten import Flattener, Plain, named_keys
 from parsers.schemas.normal import relaxer
 from parsers.schemas.validation import validator
 from parsers.shapes import JSON, Literals
@@ -90,7 +90,7 @@ class ValueGrammar:
         other = plain.get("additionalProperties", True)
         properties = plain.get("properties", {})
         known = []
-        for key in dict.fromkeys([*properties, *required]):
+        for key in named_keys(plain):
             self._lark.budget.spend()
             if member := write(key, properties.get(key, other)):
                 known.append(member._replace(required=key in required))
@@ -212,7 +212,7 @@ class ValueGrammar:
 
     def _object(self, plain: Plain) -> str | None:
         lark, notation = self._lark, self._notation
-        known = [*plain.get("properties", ()), *plain.get("required", ())]
+        known = named_keys(plain)
 
         def spelled(key: str) -> Text:
             if not notation.fence:

@@ -127,6 +127,10 @@ class Flattener:
         return any(not self.alternatives(member(merged, k)) for k in merged.get("required", ()))
 
 
+def named_keys(plain: Plain) -> list[str]:
+    return list(dict.fromkeys([*plain.get("properties", ()), *plain.get("required", ())]))
+
+
 def member(plain: Plain, key: str) -> Schema:
     return plain.get("properties", {}).get(key, plain.get("additionalProperties", True))
 
