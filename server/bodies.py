@@ -68,7 +68,7 @@ def _check_size(size: int) -> None:
         raise ApiError(f"The body is larger than {limits.BODY_BYTES} bytes.", status=413)
 
 
-def parse(body: bytes) -> Any:
+def parse(body: bytes) -> dict[str, Any]:
     if _may_have_too_many_values(body):
         raise ApiError(f"The body has more than {limits.JSON_VALUES} JSON values.", status=413)
     try:

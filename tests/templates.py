@@ -39,7 +39,7 @@ class Loaded:
     def __init__(self, text):
         self.template = Template(text, {"bos_token": "<s>", "eos_token": END})
         self.probes = Probes(self.template)
-        self.specimens = self.probes.specimens()
+        self.specimens = self.probes.specimens
         self.format, self.doubt = recognise(self.specimens, text, ())
         self.renderer = Renderer(
             byte_tokenizer(marker_tokens(self.format)), self.format, self.probes

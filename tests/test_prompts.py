@@ -39,7 +39,7 @@ def renderer(file):
         shared.template(file) if file else TEMPLATE, {"bos_token": "", "eos_token": "<|im_end|>"}
     )
     probes = Probes(template)
-    format, _ = recognise(probes.specimens(), template.source, ())
+    format, _ = recognise(probes.specimens, template.source, ())
     return Renderer(byte_tokenizer(marker_tokens(format)), format, probes)
 
 

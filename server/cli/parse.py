@@ -72,7 +72,7 @@ def _derive(file: Path, chosen: Format | None) -> Format:
         template = Template(source, {"bos_token": "<s>", "eos_token": "</s>"})
     except Exception as error:  # A template may raise anything.
         fail(f"The chat template {file} fails: {str(error)!a:.300}.")
-    format, doubt = recognise(Probes(template).specimens(), source, (), chosen)
+    format, doubt = recognise(Probes(template).specimens, source, (), chosen)
     if doubt:
         print(f"reins: {describe_doubt(doubt, format)}", file=sys.stderr)
     return format

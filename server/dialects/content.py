@@ -12,7 +12,7 @@ from server.options import Wire
 
 THOUGHTS = ("thinking", "reasoning", "redacted_thinking")  # types of part
 _TEXTS = ("text", "input_text", "output_text", "refusal")
-_NEEDED_WHOLE = (*_TEXTS, "tool_use", "tool_result")
+_NEEDED_WHOLE = (*_TEXTS, "tool_use", "tool_result")  # A fault in one of these is a 400.
 
 
 class Part(Wire):

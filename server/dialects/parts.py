@@ -12,7 +12,7 @@ from server.options import Wire
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 CUSTOM_INPUT = "input"  # the one parameter of the function that stands for a custom tool
-# Clients that have parsed a call's arguments, or its id, sometimes send them back that way.
+# Some clients send back a call's arguments, an id or a thought as JSON that is not a string.
 AsText = Annotated[
     str, BeforeValidator(lambda value: value if isinstance(value, str) else as_json(value))
 ]

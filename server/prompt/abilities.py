@@ -95,7 +95,7 @@ class _Trial:
     def __init__(self, probes: Probes, format: Format) -> None:
         self._probes = probes
         self._format = format
-        self._specimens = probes.specimens()
+        self._specimens = probes.specimens
 
     def shows(self, turns: list[Turn], *words: str) -> bool:
         """Whether these words are rendered, in this order."""

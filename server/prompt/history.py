@@ -162,7 +162,7 @@ def _parsed(arguments: str) -> dict[str, Any]:
     if arguments.strip() in ("", "null"):
         return {}
     try:
-        return dict(bodies.parse(arguments.encode()))  # The same limits hold inside a string.
+        return bodies.parse(arguments.encode())  # The same limits hold inside a string.
     except ApiError:
         return {_BROKEN: arguments}
 

@@ -64,7 +64,7 @@ def read_text(
             f"The {which} fails ({_line(error)}). Pass another with --chat-template."
         ) from error
     added = {token.content: id_ for id_, token in backend.get_added_tokens_decoder().items()}
-    specimens = probes[0].specimens()
+    specimens = probes[0].specimens
     chosen, doubt = recognise(
         specimens, probes[0].template.source, added, FORMATS.get(format or "")
     )

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -120,6 +121,7 @@ class Probes:
         style = style or self.with_thought or in_fields
         return [style(turn, THOUGHT) if turn["role"] == "assistant" else turn for turn in turns]
 
+    @cached_property
     def specimens(self) -> Specimens:
         prompt, answered = self.render([USER_TURN]), [USER_TURN, self.answer()]
         answer = between(self.render([*answered, NEXT_TURN]), USER, NEXT_USER)
