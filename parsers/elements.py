@@ -48,7 +48,7 @@ class ElementReader:
         if (yield from self._sees_child()):
             yield from self.read(schema, sink, depth + 1)
         elif (yield from self._scanner.sees(self._closer)):
-            fitting = (text for text in _EMPTY.values() if not schema.fault(text))
+            fitting = (text for text in _EMPTY.values() if schema.fits(text))
             sink(next(fitting, '""'))
         else:
             yield from read_raw(self._scanner, schema, self._text, sink)

@@ -37,6 +37,6 @@ def _convert(text: str, schema: ValueSchema) -> str:
         if "string" not in schema.types:
             if not text.lstrip().startswith("'"):
                 return literal
-        elif json_type(literal) != "string" and not schema.fault(literal):
+        elif json_type(literal) != "string" and schema.fits(literal):
             return literal
     return f'"{escape(text)}"'

@@ -159,6 +159,20 @@ def function(name, properties=None, required=(), **more):
     return {"type": "function", "function": {"name": name, "parameters": parameters, **more}}
 
 
+def closed(properties, required=True):
+    names = list(properties) if required else []
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": names,
+        "additionalProperties": False,
+    }
+
+
+def answer(schema, strict=False):
+    return {"type": "json_schema", "json_schema": {"name": "a", "schema": schema, "strict": strict}}
+
+
 WEATHER = function("weather", {"city": {"type": "string"}, "days": {"type": "integer"}}, ["city"])
 CLOCK = function("clock")
 TOOLS = [WEATHER, CLOCK]

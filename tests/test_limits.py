@@ -7,7 +7,7 @@ import pytest
 
 from server import limits
 from tests.checkpoints import POISON, Scripted
-from tests.serving import Server, function, user
+from tests.serving import Server, answer, closed, function, user
 
 CHAT = "/v1/chat/completions"
 HELLO = {"messages": [user("Hi")], "max_tokens": 1}
@@ -106,13 +106,16 @@ def test_token_ids_outside_the_vocabulary(server, path, body):
 
 
 def test_a_grammar_that_llguidance_refuses_fails_only_its_request(server):
-    shape = {
-        "type": "json_schema",
-        "json_schema": {"schema": {"type": "array", "minItems": 10**30}},
+    links = {
+        str(n): closed(
+            {f"{n}_{k}": True for k in range(60)} | {"next": {"$ref": f"#/$defs/{n + 1}"}}
+        )
+        for n in range(600)
     }
+    shape = answer({"$ref": "#/$defs/0", "$defs": links | {"600": True}})
     with server.endless() as other:
         response = server.post(CHAT, **HELLO, stream=True, response_format=shape)
-        assert (response.status_code, "cannot be enforced" in response.text) == (400, True)
+        assert (response.status_code, "65,000 symbols" in response.text) == (400, True)
         assert "error" not in "".join(next(other) for _ in range(20))
 
 

@@ -53,7 +53,7 @@ def about(subject: str, kind: type[SchemaError] = SchemaError) -> Iterator[None]
 
 
 def _reason(error: Exception) -> str:
-    return "it refers to itself without end" if isinstance(error, RecursionError) else str(error)
+    return "its parts nest too deeply" if isinstance(error, RecursionError) else str(error)
 
 
 @lru_cache(maxsize=64)
@@ -120,7 +120,15 @@ class CallGrammar:
             head.append(BLANK)
         rest = f"{self._arguments(body.arguments)} {lark.join(*lark.pattern(body.end))}"
         trigger = head[:-1] if head[-1] == BLANK else head  # A lazy lexeme would match no blank.
-        return CallRules(f"{lark.join(BLANK, *head)} {rest}", [Trigger(trigger, f"BLANK {rest}")])
+        return CallRules(f"{self._named(head)} {rest}", [Trigger(trigger, f"BLANK {rest}")])
+
+    def _named(self, head: list[str]) -> str:
+        """What comes before the name is one lexeme for all tools, which keeps the lexer small."""
+        name = quote(self._name)
+        at = head.index(name) if name in head else len(head)
+        while at and head[at - 1].endswith("?"):  # An optional prefix could swallow a name's start.
+            at -= 1
+        return f"{self._lark.join(BLANK, *head[:at])} {self._lark.join(*head[at:])}"
 
     def _tagged(self, body: Named, frame: Frame, head: list[str]) -> CallRules:
         lark, tags = self._lark, body.arguments
@@ -146,7 +154,7 @@ class CallGrammar:
         if not SEAL.search(body.head):
             # An answer may quote a call's first tag, so it is the second that begins a call.
             triggers = [Trigger(head + way.text, way.rest) for way in ways(unbarred=True)]
-        return CallRules(f"{lark.join(BLANK, *head)} {rest}", triggers)
+        return CallRules(f"{self._named(head)} {rest}", triggers)
 
     def _envelope(self, body: Envelope) -> CallRules:
         lark, notation = self._lark, body.literals
@@ -197,7 +205,7 @@ class CallGrammar:
         def keyword(key: str | None, schema: Schema) -> str | None:
             value = values.value(schema)
             name = quote(key) if key else excluding("/[A-Za-z_][A-Za-z0-9_]*/", map(quote, known))
-            return value and f"{lark.lexeme(BLANK, name, BLANK, quote('='), BLANK)} {value}"
+            return value and f"{values.key(name, '=')} {value}"
 
         inside = values.separated(plain, keyword)
         return inside and f"{inside} {lark.lexeme(BLANK, quote(')'))}"

@@ -10,7 +10,7 @@ from itertools import groupby
 from json.encoder import encode_basestring
 
 from parsers.markers import SEAL
-from parsers.schemas.flatten import WorkBudget
+from parsers.schemas.limits import WorkBudget
 from parsers.shapes import Piece, Slot, pieces
 
 

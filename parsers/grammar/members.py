@@ -45,25 +45,46 @@ def members(
     return Members(_in_any_order(lark, known, other, marks), not required)
 
 
+class Step(NamedTuple):
+    """One place in a sequence: how it is written if more follows, and how if it is the last."""
+
+    going_on: str
+    ending: str | None  # None if the sequence cannot end here
+
+
+def sequence(lark: Lark, steps: Sequence[Step]) -> str | None:
+    """The steps in order, as far as any one that may end. It is built by halves, because
+    llguidance recurses over a chain of rules and refuses groups that nest 30 deep.
+    """
+    if len(steps) < 2:
+        return steps[0].ending if steps else None
+    endings = [index for index, step in enumerate(steps) if step.ending is not None]
+    if not endings:
+        return None
+    middle = endings[0] or len(steps) // 2
+    first, second = (sequence(lark, half) for half in (steps[:middle], steps[middle:]))
+    through = " ".join(step.going_on for step in steps[:middle])
+    return lark.rule(*filter(None, [first, second and f"{through} {second}"]))
+
+
 def _in_order(
     lark: Lark, known: Sequence[Member], other: Member | None, marks: Punctuation
 ) -> str | None:
-    rest = None
+    last_required = max((i for i, member in enumerate(known) if member.required), default=0)
+    steps = []
+    for index, member in enumerate(known):
+        mores, ends = [member.more or NOTHING], [member.end or NOTHING]
+        if member.unbarred and index < last_required:
+            mores.append(f"{member.end} {marks.reopen}")
+        if member.unbarred and index == len(known) - 1 and not other:
+            ends.append(f"{member.more} {marks.close}")
+        going_on = f"{member.rule} {lark.rule(*mores)}"
+        ending = f"{member.rule} {lark.rule(*ends)}" if index >= last_required else None
+        steps.append(Step(going_on if member.required else lark.rule(going_on, NOTHING), ending))
     if other:
-        rest = lark.rule(f"({other.rule} {other.more})* {other.rule} {other.end}")
-    may_end = True
-    for member in reversed(known):
-        ways = [] if rest is None else [f"{member.more} {rest}"]
-        if may_end:
-            ways.append(member.end or NOTHING)
-        if member.unbarred and rest is None:
-            ways.append(f"{member.more} {marks.close}")
-        if member.unbarred and not may_end:
-            ways.append(f"{member.end} {marks.reopen} {rest}")
-        skipping = [] if member.required or rest is None else [rest]
-        rest = lark.rule(f"{member.rule} ({' | '.join(ways)})", *skipping)
-        may_end = may_end and not member.required
-    return rest
+        steps.append(Step("", f"({other.rule} {other.more})* {other.rule} {other.end}"))
+    whole = sequence(lark, steps)
+    return whole and lark.rule(whole)
 
 
 def _in_any_order(

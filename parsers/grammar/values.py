@@ -11,8 +11,8 @@ from typing import Any
 
 from parsers.grammar import scalars
 from parsers.grammar.lark import BLANK, NOTHING, Lark, Text, either, quote
-from parsers.grammar.members import Member, Members, Punctuation, members
-from parsers.schemas import Schema, SchemaError, type_of
+from parsers.grammar.members import Member, Members, Punctuation, Step, members, sequence
+from parsers.schemas import Schema, SchemaError, limits, type_of
 from parsers.schemas.flatten import Flattener, Plain, named_keys
 from parsers.schemas.normal import relaxer
 from parsers.schemas.validation import validator
@@ -24,6 +24,7 @@ MemberRule = Callable[[str | None, Schema], Member | None]
 _ANY = tuple({"type": kind} for kind in ("string", "number", "boolean", "null", "array", "object"))
 _WORDS = {True: ("true", "True"), False: ("false", "False"), None: ("null", "None")}
 _BARE_KEY = r'/[^\s:,{}\[\]<"]([^:,{}\[\]<]*[^\s:,{}\[\]<])?/'
+DEEPEST = 16  # Below this, rules are built later, so that a chain cannot exhaust the stack.
 _UNENFORCEABLE = ("uniqueItems", "minProperties", "maxProperties")
 
 
@@ -45,7 +46,9 @@ class ValueGrammar:
         self._order = order
         self._flattener = Flattener(root, self.relax, lark.budget)
         self._recursive: dict[str, str | None] = {}
-        self._reentered: set[str] = set()
+        self._promised: set[str] = set()  # Their rules were named before they were known to exist.
+        self._postponed: list[tuple[str, Schema]] = []
+        self._depth = 0
 
     def relax(self, keyword: str) -> None:
         relaxer(self._order is Order.STRICT, self._relaxed[-1])(keyword)
@@ -53,6 +56,14 @@ class ValueGrammar:
     def alternatives(self, schema: Schema) -> list[Plain]:
         """Plain alternatives, each with a type and only keywords that can be enforced."""
         plains = self._flattener.alternatives(schema)
+        limits.check(
+            sum(map(_width, plains)), limits.WIDTH, "properties or alternatives in one place"
+        )
+        open_ended = sum("enum" not in plain for plain in plains)
+        limits.check(open_ended, limits.ALTERNATIVES, "alternatives that are not constants")
+        texts = (v for p in plains for v in [*named_keys(p), *p.get("enum", ())] if type(v) is str)
+        longest = max(map(len, texts), default=0)
+        limits.check(longest, limits.CONSTANT_LENGTH, "characters in a name or a constant")
         checked = (self._checked(plain) for plain in (_ANY if {} in plains else plains))
         return [plain for plain in checked if plain is not None]
 
@@ -71,15 +82,29 @@ class ValueGrammar:
         return rule
 
     def _recursive_value(self, key: str, schema: Schema) -> str | None:
-        if key not in self._recursive:
-            name = self._recursive[key] = self._lark.reserve()
-            if rule := self.one_of(self.alternatives(schema)):
-                return self._lark.define(name, [rule])
-            if key in self._reentered:
-                raise SchemaError("a recursive part of it can hold no value")
-            self._recursive[key] = None
-        self._reentered.add(key)
+        if key in self._recursive:
+            self._promised.add(key)
+            return self._recursive[key]
+        self._recursive[key] = self._lark.reserve()
+        if self._depth >= DEEPEST:
+            self._promised.add(key)
+            self._postponed.append((key, schema))
+        else:
+            self._define(key, schema)
+        while self._postponed and not self._depth:
+            self._define(*self._postponed.pop())
         return self._recursive[key]
+
+    def _define(self, key: str, schema: Schema) -> None:
+        self._depth += 1
+        rule = self.one_of(self.alternatives(schema))
+        self._depth -= 1
+        if rule:
+            self._lark.define(str(self._recursive[key]), [rule])
+        elif key in self._promised:
+            raise SchemaError("a recursive or deeply nested part of it can hold no value")
+        else:
+            self._recursive[key] = None
 
     def one_of(self, plains: Iterable[Plain]) -> str | None:
         rules = [rule for plain in plains if (rule := self._plain(plain))]
@@ -126,27 +151,30 @@ class ValueGrammar:
         if most is not None and most < least:
             return None
         heads = (heads or [item])[:most]
-        inside = ""
+        steps = [
+            Step(f"{lead} {head} {comma}", f"{lead} {head}" if count >= least else None)
+            for count, head in enumerate(heads, start=1)
+        ]
         if most is None or most > len(heads):
             spare = "" if most is None else most - len(heads)
-            inside = f"({comma} {lead} {item}){{{max(least - len(heads), 0)},{spare}}}"
-        for index, head in reversed(list(enumerate(heads))):
-            trailing = f"{comma}?" if self._notation.python and not index else ""
-            optional = "?" if index >= least else ""
-            inside = f"({comma if index else ''} {lead} {head} {inside} {trailing}){optional}"
-        return inside or NOTHING
+            more = f"({comma} {lead} {item}){{{max(least - len(heads), 0)},{spare}}}"
+            steps[-1] = Step("", f"{lead} {heads[-1]} {more}")
+        if (some := sequence(self._lark, steps)) is None:
+            return NOTHING
+        trailing = f"{comma}?" if self._notation.python else ""
+        return f"({some} {trailing}){'' if least else '?'}"
 
-    def key(self, key: Text) -> str:
-        return self._lark.lexeme(BLANK, key, BLANK, '":"', BLANK)
+    def key(self, key: str, sign: str = ":") -> str:
+        return self._lark.lexeme(BLANK, key, BLANK, quote(sign), BLANK)
 
     def _checked(self, plain: Plain) -> Plain | None:
         kind = plain["type"]
-        limits = {k: v for k, v in plain.items() if k != "enum"}
-        if len(limits) == 1:
+        others = {k: v for k, v in plain.items() if k != "enum"}
+        if len(others) == 1:
             return plain
         if "enum" in plain:
             self._lark.budget.spend(scalars.CHECK_WORK + len(plain["enum"]))
-            values = list(filter(validator(limits, self._flattener.root).is_valid, plain["enum"]))
+            values = list(filter(validator(others, self._flattener.root).is_valid, plain["enum"]))
             return {"type": kind, "enum": values} if values else None
         if kind in ("object", "array"):
             for keyword in _UNENFORCEABLE:
@@ -154,7 +182,7 @@ class ValueGrammar:
                     self.relax(keyword)
             return self._with_open_keys(plain)
         self._lark.budget.spend(scalars.CHECK_WORK)
-        return scalars.enforceable(limits, self.relax)
+        return scalars.enforceable(others, self.relax)
 
     def _with_open_keys(self, plain: Plain) -> Plain:
         """A map with one pattern for its keys is enforced, as "propertyNames"."""
@@ -188,19 +216,21 @@ class ValueGrammar:
 
     def _constants(self, values: list[Any]) -> str:
         lark, notation = self._lark, self._notation
-        texts, rules = [], []
+        texts, fenced, rules = [], [], []
         for value in values:
             if isinstance(value, str) and notation.fence:
-                fence = lark.literal(notation.fence)
-                rules.append(lark.join(*fence, quote(value), *fence))
+                fenced.append(quote(value))
             elif isinstance(value, str):
                 texts.append(scalars.quoted(value, notation))
             elif isinstance(value, list | dict):
-                rules.append(str(self._plain(exactly(value))))
+                rules.append(str(self.one_of(self.alternatives(exactly(value)))))
             elif value is None or isinstance(value, bool):
                 texts += map(quote, _WORDS[value][: 1 if notation == JSON else 2])
             else:
                 texts.append(quote(json.dumps(value)))
+        if fenced:
+            fence = lark.literal(notation.fence)
+            rules.append(lark.join(*fence, either(fenced), *fence))
         return lark.rule(*rules, *([lark.lexeme(either(texts))] if texts else []))
 
     def _array(self, plain: Plain) -> str | None:
@@ -239,6 +269,12 @@ class ValueGrammar:
 def excluding(text: str, others: Iterable[str]) -> Text:
     others = list(others)
     return Text(f"({text} & ~{either(others)})" if others else text)
+
+
+def _width(plain: Plain) -> int:
+    """How many ways the parser may have to follow at once. An `enum` of scalars is one lexeme."""
+    structures = plain.get("enum", ()) if plain.get("type") in ("array", "object") else ()
+    return max(len(named_keys(plain)), len(structures), 1)
 
 
 def _implied(plain: Plain, keyword: str) -> bool:

@@ -6,12 +6,12 @@ This is the one place that works out a schema's types, for the grammar and for t
 from itertools import combinations
 from typing import Any, TypeAlias
 
-from parsers.schemas import TYPES, Schema, SchemaLimitError, as_list, resolve, type_of
+from parsers.schemas import TYPES, Schema, as_list, resolve, type_of
+from parsers.schemas.limits import WorkBudget
 from parsers.schemas.normal import Relax
 
 Plain: TypeAlias = dict[str, Any]
 
-MAX_WORK = 100_000
 _BY_TYPE = {
     "string": {"minLength", "maxLength", "pattern", "format"},
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
@@ -23,18 +23,6 @@ _BY_TYPE = {
 }
 _BY_TYPE["integer"] = _BY_TYPE["number"]
 _CONSTRAINTS = set().union(*_BY_TYPE.values())
-
-
-class WorkBudget:
-    """A small schema can expand to a vast grammar. A unit of work is a few microseconds."""
-
-    def __init__(self) -> None:
-        self._spent = 0
-
-    def spend(self, work: int = 1) -> None:
-        self._spent += work
-        if self._spent > MAX_WORK:
-            raise SchemaLimitError(f"the request's schemas expand to more than {MAX_WORK} parts")
 
 
 class Flattener:

@@ -9,13 +9,25 @@ import warnings
 from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
-from parsers.schemas import TYPES, Schema, SchemaError, as_list, resolve, type_of
-from parsers.schemas.validation import can_match, validator
+from parsers.cancellation import checkpoint
+from parsers.schemas import (
+    ANY_OBJECT,
+    TYPES,
+    Schema,
+    SchemaError,
+    SchemaLimitError,
+    as_list,
+    limits,
+    resolve,
+    type_of,
+)
+from parsers.schemas.references import check_chains
+from parsers.schemas.validation import pattern_cost, validator
 
 Relax: TypeAlias = Callable[[str], None]  # is told of each keyword that will not be enforced
 Forgive: TypeAlias = Callable[[str], None]  # is told of each fault that is repaired
 
-LONGEST_PATTERN = 8192
+LARGEST_COUNT = 2**31 - 1  # llguidance reads no more, and no reply is that long.
 UNENFORCEABLE = (
     *("not", "if", "unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "contains"),
     *("dependentRequired", "dependentSchemas", "dependencies"),
@@ -87,6 +99,7 @@ class _Normaliser:
         self._relax = relax
         self._names: dict[str, str] = {}  # the name in $defs of each reference
         self._pending: list[tuple[str, Schema]] = []
+        self._pattern_cost = 0
 
     def run(self) -> Schema:
         schema = self._node(self._root, "#")
@@ -94,6 +107,13 @@ class _Normaliser:
         while self._pending:  # A list and not recursion, because a chain of references may be long.
             reference, target = self._pending.pop()
             definitions[self._names[reference]] = self._node(target, reference)
+        try:
+            check_chains(definitions)
+        except SchemaLimitError:
+            raise
+        except SchemaError as error:
+            self._fault(f"{error}, so any object is taken" if self._forgive else str(error))
+            return ANY_OBJECT
         return schema | {"$defs": definitions} if definitions else schema
 
     def _fault(self, message: str) -> None:
@@ -102,6 +122,7 @@ class _Normaliser:
         self._forgive(message)
 
     def _node(self, raw: Any, path: str) -> Schema:
+        checkpoint()
         if isinstance(raw, bool):
             return raw
         if not isinstance(raw, dict):
@@ -136,8 +157,10 @@ class _Normaliser:
                     node[keyword] = meant
             elif keyword in ("type", "required"):
                 node[keyword] = list(dict.fromkeys(as_list(value)))
-            else:
-                node[keyword] = int(value) if keyword in _COUNTS else value
+            elif keyword not in _COUNTS:
+                node[keyword] = value
+            elif value < LARGEST_COUNT or keyword.startswith("min"):
+                node[keyword] = min(int(value), LARGEST_COUNT)
         return node
 
     def _follow_reference(self, node: dict[str, Any]) -> None:
@@ -150,20 +173,28 @@ class _Normaliser:
                 self._fault(str(error))
                 return
             self._names[reference] = str(len(self._names))
+            limits.check(len(self._names), limits.DEFINITIONS, "different `$ref`s")
         node["$ref"] = f"#/$defs/{self._names[reference]}"
 
     def _keep_enforceable(self, node: dict[str, Any]) -> None:
         if not self._strict:
             # The standard makes `format` a hint, and enforcing it alters values.
             node.pop("format", None)
-        if "pattern" in node and not can_match(node["pattern"]):
+        if "pattern" in node and not self._affords(node["pattern"]):
             self._relax("pattern")
             node.setdefault("type", ["string"])
             del node["pattern"]
-        if not all(map(can_match, node.get("patternProperties", ()))):
+        if not all(map(self._affords, node.get("patternProperties", ()))):
             self._relax("patternProperties")
             others = [*node.pop("patternProperties").values(), node.get("additionalProperties", {})]
             node["additionalProperties"] = {"anyOf": others}
+
+    def _affords(self, pattern: str) -> bool:
+        """The engine compiles a schema's patterns between two steps, while every stream waits."""
+        checkpoint()
+        cost = pattern_cost(pattern) if self._pattern_cost < limits.PATTERN_COST else None
+        self._pattern_cost += cost or 0
+        return cost is not None
 
     def _drop_contradictions(self, node: dict[str, Any], path: str) -> None:
         """If these stayed, the model could not write the value at all."""
@@ -172,8 +203,8 @@ class _Normaliser:
                 self._fault(f"{path}/{low} is more than its {high}")
                 del node[low], node[high]
         if "enum" in node:
-            limits = {k: node[k] for k in node.keys() & {"type", "pattern", *_COUNTS, *_BOUNDS}}
-            if not any(map(validator(limits).is_valid, node["enum"])):
+            others = {k: node[k] for k in node.keys() & {"type", "pattern", *_COUNTS, *_BOUNDS}}
+            if not any(map(validator(others).is_valid, node["enum"])):
                 self._fault(f"{path}/enum has no value that fits the rest of its schema")
                 del node["enum"]
 
@@ -214,8 +245,8 @@ def _keyword_fault(keyword: str, value: Any) -> str | None:
         return "an array of strings"
     if keyword in _COUNTS and (value < 0 or value % 1):
         return "a whole number, zero or more"
-    if keyword in ("pattern", "format") and len(value) > LONGEST_PATTERN:
-        return f"at most {LONGEST_PATTERN} characters long"
+    if keyword in ("pattern", "format") and len(value) > limits.PATTERN_LENGTH:
+        return f"at most {limits.PATTERN_LENGTH} characters long"
     if keyword == "pattern" and not _is_regex(value):
         return "a regular expression"
     if keyword == "multipleOf" and value <= 0:

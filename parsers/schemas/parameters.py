@@ -3,12 +3,13 @@
 import json
 from collections.abc import Collection
 from functools import cached_property
+from typing import Any
 
 from jsonschema_rs import ValidationError
 
-from parsers.schemas import Schema, SchemaError
-from parsers.schemas.flatten import Flattener, Plain, WorkBudget, closed, item, member
-from parsers.schemas.normal import relaxer
+from parsers.schemas import Schema, SchemaError, limits
+from parsers.schemas.flatten import Flattener, Plain, closed, item, member
+from parsers.schemas.normal import relaxer, without
 from parsers.schemas.validation import validator
 
 
@@ -37,21 +38,20 @@ class ValueSchema:
     def item(self, index: int) -> "ValueSchema":
         return self._any_of([item(plain, index) for plain in self._of_type("array")])
 
-    def fault(self, literal: str) -> str | None:
-        """Why a JSON text does not fit, or None if it does."""
+    def fits(self, literal: str) -> bool:
+        """Whether a JSON text does."""
         try:
-            validator(self._schema, self._root).validate(json.loads(literal))
-        except ValidationError as error:
-            path = "/".join(map(str, error.instance_path))
-            return f"{error.message:.300} (at #/{path:.200})"
+            value = json.loads(literal)
         except (ValueError, RecursionError):
-            return "a number or the nesting is too large"
-        return None
+            return False
+        return not _is_too_deep(value) and validator(self._schema, self._root).is_valid(value)
 
     @cached_property
     def _alternatives(self) -> list[Plain]:
         try:
-            return Flattener(self._root, relaxer(False), WorkBudget()).alternatives(self._schema)
+            return Flattener(self._root, relaxer(False), limits.WorkBudget()).alternatives(
+                self._schema
+            )
         except (SchemaError, RecursionError):
             return [{}]
 
@@ -74,8 +74,9 @@ class Parameters(ValueSchema):
         return all(any(k not in keys for k in p.get("required", ())) for p in self._objects)
 
     def fault(self, literal: str) -> str | None:
-        if fault := super().fault(literal):
-            return fault
+        """Why a JSON text does not fit, or None if it does."""
+        if not self.fits(literal):
+            return self._explain(literal)
         for key in json.loads(literal):
             if all(
                 member(plain, key) is False and "patternProperties" not in plain
@@ -84,6 +85,28 @@ class Parameters(ValueSchema):
                 return f"it has no parameter {key!r:.200}"
         return None
 
+    def _explain(self, literal: str) -> str:
+        """References are not followed: through them, an error can take exponential time to word."""
+        try:
+            if _is_too_deep(value := json.loads(literal)):
+                return f"it is nested more than {limits.VALUE_DEPTH} deep"
+            validator(without(self._schema, {"$ref", "$defs"})).validate(value)
+        except ValidationError as error:
+            path = "/".join(map(str, error.instance_path))
+            return f"{error.message:.300} (at #/{path:.200})"
+        except (ValueError, RecursionError):
+            return "a number or the nesting is too large"
+        return "a value does not fit the schema that its `$ref` names"
+
     @cached_property
     def _objects(self) -> list[Plain]:
         return [closed(plain) for plain in self._of_type("object")] or [{}]
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(limits.VALUE_DEPTH):
+        parts = (v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list))
+        if not (level := [part for own in parts for part in own]):
+            return False
+    return True
