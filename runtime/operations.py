@@ -71,6 +71,7 @@ class Operations(ABC):
         self.dtype = precision.dtype
         self.int8 = precision.int8
         self.device = device
+        self.has_graphs = False  # whether a pass has been replayed from a CUDA graph
         self.cache = torch.empty(0)  # [pages, page_elements]
         sizes = (PAGE_SIZE * heads.kv * self._cached_width(heads) for heads in geometry.layers)
         *self._layer_starts, self.page_elements = accumulate(sizes, initial=0)

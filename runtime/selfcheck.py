@@ -32,7 +32,11 @@ def disagreement(
 ) -> str | None:
     """Runs a small random model that has each of this model's kinds of attention."""
     kinds = {(h.queries, h.kv, h.size, not h.window, h.softcap): h for h in geometry.layers}
-    layers = tuple(replace(h, window=h.window and _WINDOW) for h in kinds.values())
+    # A larger scale needs the small keys of a trained model. On random ones it magnifies rounding.
+    layers = tuple(
+        replace(h, window=h.window and _WINDOW, scale=min(h.scale, h.size**-0.5))
+        for h in kinds.values()
+    )
     small = replace(geometry, layers=layers, norm_epsilon=1e-5)
     architecture = Architecture(
         small, _VOCABULARY, 72, 104, attention_bias=True, head_norms=head_norms

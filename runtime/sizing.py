@@ -10,6 +10,11 @@ WORKING_MEMORY = 256 << 20
 SHORTEST_CONTEXT = 1024  # below this, an automatic choice would be of no use to anyone
 
 
+def check_length(options: ModelOptions, longest: int) -> None:
+    if options.max_model_len and options.max_model_len > longest:
+        raise LoadError(f"This model reads {longest} tokens at most. Lower --max-model-len.")
+
+
 def plan_cache(
     options: ModelOptions, longest: int, page_bytes: int, free: int, needed: int, share: float
 ) -> tuple[int, int]:
@@ -18,8 +23,6 @@ def plan_cache(
     Of `free` bytes, the model still needs `needed`. By default the cache gets `share` of the rest.
     """
     wanted = options.max_model_len
-    if wanted and wanted > longest:
-        raise LoadError(f"This model reads {longest} tokens at most. Lower --max-model-len.")
     least = math.ceil((wanted or min(longest, SHORTEST_CONTEXT)) / PAGE_SIZE) * page_bytes
     spare = free - needed - WORKING_MEMORY
     budget = options.kv_cache_memory or max(least, int(spare * share))

@@ -111,7 +111,6 @@ RECURRENT = {
         "log_scaling_n_floor": 16,
     },
 }
-# Not in the runtime's list of tested families, so these also pass through its comparison at start.
 OTHERS = {
     "llama/gelu": {"hidden_act": "gelu"},
     "phi3": {"sliding_window": 20},

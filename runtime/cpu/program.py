@@ -5,12 +5,15 @@ has finished them it takes from the others' stretches, so a slow or late thread 
 """
 
 import hashlib
+import logging
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numba import njit
+from numba import njit, typeof
 
 from runtime.batch import PAGE_SIZE
 from runtime.cpu import attention, linear, rowwise, store, target
@@ -24,6 +27,9 @@ from runtime.cpu.machine import (
     pointer,
     yield_core,
 )
+from runtime.errors import one_line
+
+log = logging.getLogger("reins")
 
 COUNTER_STRIDE = 8  # one counter a cache line
 SPINS_BEFORE_YIELDING = 20_000
@@ -84,14 +90,13 @@ def _run_instruction(
             yield_core()
 
 
-def _compile_worker() -> Any:
+def _worker() -> Any:
     # Numba's cache notices changes to a function's own file and closure, not to what it calls.
     sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
     version = (
         f"{hashlib.sha256(sources).hexdigest()} {PAGE_SIZE} {target.LANES} {target.INTEGER_PAIRS}"
     )
 
-    @njit(nogil=True, cache=True)
     def work(
         program: np.ndarray, context: Context, thread: int, counters: np.ndarray, scratch: int
     ) -> int:
@@ -103,7 +108,21 @@ def _compile_worker() -> Any:
     return work
 
 
-work = _compile_worker()
+@cache
+def _compiled(signature: tuple[Any, ...]) -> Any:
+    """Numba's cache only saves time, so it may be unwritable or damaged."""
+    try:
+        work = njit(nogil=True, cache=True)(_worker())
+        work.compile(signature)
+        return work
+    except Exception as error:  # Reading a damaged pickle may raise anything.
+        log.warning(
+            "Numba's cache cannot be used (%s), so the kernels compile now.", one_line(error)
+        )
+    with suppress(Exception):
+        # This empties the cache's index, so that the next start writes a sound one.
+        njit(cache=True)(_worker()).recompile()
+    return njit(nogil=True)(_worker())
 
 
 class Workers:
@@ -114,9 +133,13 @@ class Workers:
         self.count = len(scratch)
         self._scratch = [row.ctypes.data for row in scratch]
         self._pool = ThreadPoolExecutor(self.count, "kernels")
+        self._work: Any = None
 
     def run(self, program: np.ndarray, context: Context) -> None:
         counters = np.zeros((len(program), (context.threads + 1) * COUNTER_STRIDE), np.int64)
+        if not self._work:
+            self._work = _compiled(tuple(map(typeof, (program, context, 0, counters, 0))))
+        work = self._work
         for thread in range(1, self.count):
             self._pool.submit(work, program, context, thread, counters, self._scratch[thread])
         # This returns when every task is done, so there is no need to wait for the others.

@@ -42,6 +42,7 @@ class CudaOperations(TorchOperations):
             if shape := graphs.shape_for(batch):
                 tiling = self._tiling(batch, shape.rows)
                 if tiling.parts.sum() <= shape.parts:
+                    self.has_graphs = True
                     return graphs.replay(pack(batch, tiling, shape), shape)[: len(batch.outputs)]
             return eager(batch)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runtime.errors import refusal
 from runtime.operations import Operations
 
 SMALLEST = 256  # outputs; a narrower layer gains nothing, and routers read their weights directly
@@ -23,7 +24,19 @@ def replace_linears(model: Any, ops: Operations) -> None:
 
 def replace_experts(model: Any, ops: Operations) -> None:
     for module in filter(_is_experts, model.modules()):
+        expected = module(*(trial := _trial_batch(module)))
         module.forward = _Experts(module, ops)
+        if not (module(*trial) - expected).float().norm() <= 0.1 * expected.float().norm():
+            raise refusal("its experts are not laid out as we expect")
+
+
+def _trial_batch(module: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Four rows, each sent to the first and the last expert."""
+    down = module.down_proj  # [experts, outputs, inputs], unless it is transposed
+    width = down.shape[2 if module.is_transposed else 1]
+    rows = torch.randn(4, width, generator=torch.Generator().manual_seed(0)).to(down)
+    chosen = torch.tensor([[0, len(down) - 1]] * 4, device=down.device)
+    return rows, chosen, down.new_full(chosen.shape, 0.5)
 
 
 def _release(weight: Tensor) -> None:

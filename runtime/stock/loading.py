@@ -6,7 +6,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from runtime.checkpoint import weight_files
+from runtime.checkpoint import Fetch, weight_files
 from runtime.errors import LoadError, one_line, refusal
 from runtime.options import ModelOptions
 from runtime.resources import free_memory
@@ -16,7 +16,9 @@ DEQUANTIZED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 OTHER_SENSES = ("vision", "visual", "audio", "multi_modal")
 
 
-def load_stock(config: Any, options: ModelOptions, dtype: torch.dtype, device: torch.device) -> Any:
+def load_stock(
+    config: Any, options: ModelOptions, dtype: torch.dtype, device: torch.device, fetch: Fetch
+) -> Any:
     transformers.logging.disable_progress_bar()
     known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or getattr(
         config, "auto_map", None
@@ -42,7 +44,7 @@ def load_stock(config: Any, options: ModelOptions, dtype: torch.dtype, device: t
                 return _without_other_senses(
                     outline_loader.from_config(outline_config, **settings).eval()
                 )
-        weight_files(options.folder)
+        weight_files(options.folder, fetch)
         model, report = loader.from_pretrained(
             options.folder,
             use_safetensors=True,

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from runtime.batch import Span, flatten
+from runtime.checkpoint import Fetch
 from runtime.config import max_length
 from runtime.errors import LoadError, one_line, refusal
 from runtime.network import Network
@@ -23,29 +24,30 @@ from runtime.stock.linears import replace_experts, replace_linears
 from runtime.stock.loading import load_stock
 from runtime.stock.norms import replace_norms
 
-# tests/test_models.py holds each of these to transformers. Any other is compared at start.
-TESTED = (
-    *("qwen3_moe", "glm4_moe", "glm4_moe_lite", "gemma2", "gemma3_text", "gemma4_text", "gpt_oss"),
-    *("deepseek_v3", "lfm2", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "nemotron_h"),
-    "inkling_text",
-)
 MIXERS = ("ShortConv", "ShortConvolution", "GatedDeltaNet", "Mamba2Mixer", "InklingAttention")
 CACHE_KEYWORDS = ("cache", "cache_params", "past_key_values")
 PROBE_TOKENS = 24
+NOISE_MARGIN = 3
 
 
 class StockNetwork(Network):
     def __init__(
-        self, config: Any, options: ModelOptions, dtype: torch.dtype, device: torch.device
+        self,
+        config: Any,
+        options: ModelOptions,
+        dtype: torch.dtype,
+        device: torch.device,
+        fetch: Fetch,
     ):
-        self._model = load_stock(config, options, dtype, device)
+        self._model = load_stock(config, options, dtype, device, fetch)
         self._config = self._model.config.get_text_config(decoder=True)
         self._device = device
         self._parts: list[tuple[slice, State]] = []  # each sequence's rows, while a batch runs
         self._probe = torch.arange(3, 3 + PROBE_TOKENS, device=device) % self._config.vocab_size
         survey = hook.Survey(max_length(config))
         try:
-            self._expected = self._model(self._probe[None], use_cache=False).logits[0].float()
+            self._expected = self._unbatched()
+            self._noise = self._rounding_noise()
             self._model.set_attn_implementation(hook.NAME)
             hook.current.set(survey)
             self._model(self._probe[None, :2], use_cache=False, logits_to_keep=self._probe[:0])
@@ -80,11 +82,15 @@ class StockNetwork(Network):
         replace_experts(self._model, ops)
         ops.allocate_cache(2)
         try:
-            error = self._error_on_probe()
+            if ops.int8:  # Rounding was asked for, so it must not count as a disagreement.
+                self._model.set_attn_implementation("eager")
+                self._expected = self._unbatched()
+                self._model.set_attn_implementation(hook.NAME)
+            error = self._error(self._batched())
         except Exception as raised:
             raise refusal(f"it does not run on a flat batch ({one_line(raised)})") from raised
         exact = ops.dtype == torch.float32 and not ops.int8
-        if self._config.model_type not in TESTED and not error < (1e-3 if exact else 5e-2):
+        if not error < (1e-3 if exact else max(5e-2, min(NOISE_MARGIN * self._noise, 0.25))):
             raise refusal(f"batched and chunked, its logits are {error:.1%} off transformers' own")
 
     def runner(self) -> Callable[[Sequence[Span]], Tensor]:
@@ -97,7 +103,27 @@ class StockNetwork(Network):
         )
         return lambda spans: run(flatten(spans))
 
-    def _error_on_probe(self) -> float:
+    def _unbatched(self) -> Tensor:
+        logits: Tensor = self._model(self._probe[None], use_cache=False).logits[0]
+        return logits.float()
+
+    def _rounding_noise(self) -> float:
+        """How far the logits move if the embeddings are rounded another way. Deep models, and
+        those that choose experts, move more than others.
+        """
+
+        def nudge(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
+            signs = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).sign()
+            return output + output * signs.to(output) * torch.finfo(output.dtype).eps
+
+        with self._model.get_input_embeddings().register_forward_hook(nudge):
+            return self._error(self._unbatched())
+
+    def _error(self, logits: Tensor) -> float:
+        errors = (logits - self._expected).norm(dim=1) / self._expected.norm(dim=1)
+        return float(errors.median())  # in half precision, a few rows may take other experts
+
+    def _batched(self) -> Tensor:
         """In chunks of three, each after a chunk of another sequence."""
         tokens, rows = self._probe.tolist(), []
         own, other = State(), State()
@@ -106,8 +132,7 @@ class StockNetwork(Network):
             rows.append(
                 self._forward([neighbour, Span(tokens[start : start + 3], start, [1], 3, own)])
             )
-        errors = (torch.cat(rows) - self._expected).norm(dim=1) / self._expected.norm(dim=1)
-        return float(errors.median())  # in half precision, a few rows may take other experts
+        return torch.cat(rows)
 
     def _forward(self, spans: Sequence[Span]) -> Tensor:
         batch = flatten(spans)
@@ -131,7 +156,7 @@ class StockNetwork(Network):
     def _by_sequence(
         self, forward: Callable[..., Any], keyword: str, *given: Any, **named: Any
     ) -> Any:
-        if not self._parts:  # inside another mixer, which has already taken one sequence
+        if not self._parts:  # No batch is running, or an outer mixer has taken one sequence.
             return forward(*given, **named)
         hidden = given[0] if given else named["hidden_states"]
         parts, self._parts, results = self._parts, [], []
