@@ -18,3 +18,13 @@ def post(url, path, **body):
 
 def user(text):
     return {"role": "user", "content": text}
+
+
+def downloaded(model):
+    """Its folder, for a benchmark that loads the model itself."""
+    from runtime.checkpoint import weight_files
+    from server.download import locate
+
+    checkpoint = locate(model)
+    weight_files(checkpoint.folder, checkpoint.fetch)
+    return checkpoint.folder

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from benchmarks.client import downloaded
 from benchmarks.race import NOUNS, PROSE, VERBS
 from logits.guide import Grammars
 from parsers.events import Call
@@ -27,7 +28,6 @@ from parsers.writer import write_calls
 from runtime.model import Model
 from scheduler.engine import Engine
 from scheduler.messages import Mode, ModelOptions, Reins, Request, Sampling
-from server.download import locate
 
 
 def timed(job):
@@ -117,7 +117,7 @@ def main():
     )
     print(f"reins parse: {min(seconds for seconds, _ in runs):.2f} s")
 
-    folder = locate((sys.argv[1:] or ["HuggingFaceTB/SmolLM2-360M-Instruct"])[0], False, True)
+    folder = downloaded((sys.argv[1:] or ["HuggingFaceTB/SmolLM2-360M-Instruct"])[0])
     model, tokenizer = (
         Model(ModelOptions(folder)),
         Tokenizer.from_file(str(folder / "tokenizer.json")),

@@ -14,6 +14,7 @@ import time
 import torch
 from transformers import AutoTokenizer
 
+from benchmarks.client import downloaded
 from benchmarks.race import SUBJECTS
 from logits.sampler import sample, uniform
 from logits.settings import Sampling
@@ -21,7 +22,6 @@ from runtime.batch import Span
 from runtime.checkpoint import StoredWeights
 from runtime.model import Model
 from runtime.options import ModelOptions
-from server.download import locate
 
 SETTINGS = Sampling(128, 0.8, top_p=0.95, top_k=40)
 PAGES, GROUP, LONGEST = range(8), 32, 6
@@ -83,7 +83,7 @@ def load_in_four_bits(options):
 
 
 def main():
-    folder = locate((sys.argv[1:] or ["HuggingFaceTB/SmolLM2-360M-Instruct"])[0], False, True)
+    folder = downloaded((sys.argv[1:] or ["HuggingFaceTB/SmolLM2-360M-Instruct"])[0])
     options = ModelOptions(folder, "cpu", kv_cache_memory=1 << 28)
     model, tokenizer = Model(options), AutoTokenizer.from_pretrained(folder)
     texts = []

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from logits.device import take, upload
 from logits.generation import Generation
-from logits.processors import CHAIN, Selective, grammar_mask, isolated
+from logits.processors import CHAIN, Selective, grammar_mask, isolated, needs_mask
+from logits.rationing import Ration
 from logits.sampler import sample, uniform
 from logits.settings import NO_TOKEN
 from parsers.transitions import Phase
@@ -33,36 +34,48 @@ class Chooser:
         self._raw = raw
         self._look_ahead = look_ahead
         self._ahead: dict[int, int] = {}  # row: token
+        self._mask_time, self._check_time = Ration(), Ration()
 
-    def choose(self, rows: Sequence[range], generations: Sequence[Generation]) -> list[int]:
-        """`rows` has each reply's next row, and those of its draft. Each token has been given to
-        its reply's grammar. A failure is in the reply's `error`.
+    def choose(self, rows: Sequence[range], generations: Sequence[Generation]) -> dict[int, int]:
+        """`rows` has each reply's next row, and those of its draft. Returns tokens by their reply's
+        index; each has been given to its grammar. A reply is left out if it has failed, and then
+        its `error` says why, or if its grammar has to wait for a later step.
         """
+        due = []
+        for index in self._mask_time.turns(dict(enumerate(g.guide for g in generations))):
+            with isolated(generation := generations[index]):
+                if needs_mask(generation):
+                    generation.mask()
+                due.append(index)
+        due.sort()
+        proposed = self._proposals([rows[i] for i in due], [generations[i] for i in due])
+        proposals = {i: t for i, t in zip(due, proposed, strict=True) if not generations[i].error}
+        tokens, refused = {}, []
+        for index in self._check_time.turns({i: generations[i].guide for i in proposals}):
+            with isolated(generation := generations[index]):
+                if (token := _checked(generation, proposals[index])) is not None:
+                    tokens[index] = token
+                else:
+                    generation.mask()
+                    refused.append(index)
+        if refused:
+            again = self._masked(
+                [rows[i].start for i in refused], [generations[i] for i in refused]
+            )
+            for index, token in zip(refused, again, strict=True):
+                with isolated(generation := generations[index]):
+                    tokens[index] = _insist(generation, token)
+        return tokens
+
+    def _proposals(self, rows: Sequence[range], generations: Sequence[Generation]) -> list[int]:
         try:
-            tokens = self._propose(rows, generations)
+            return self._propose(rows, generations)
         except Exception as error:  # a processor takes the whole batch, so find whose row it was
             if len(rows) > 1:
-                return [self.choose([r], [g])[0] for r, g in zip(rows, generations, strict=True)]
+                pairs = zip(rows, generations, strict=True)
+                return [self._proposals([own], [generation])[0] for own, generation in pairs]
             generations[0].error = error
             return [NO_TOKEN]
-        refused: dict[int, Generation] = {}
-        for index, generation in enumerate(generations):
-            if generation.error:
-                continue
-            with isolated(generation):
-                tokens[index] = _steer(generation, tokens[index])
-                if _accept(generation, tokens[index]):
-                    continue
-                if generation.guide and (forced := generation.guide.forced()):
-                    tokens[index] = _insist(generation, forced[0])
-                else:
-                    refused[index] = generation
-        if refused:
-            again = self._masked([rows[index].start for index in refused], list(refused.values()))
-            for (index, generation), token in zip(refused.items(), again, strict=True):
-                with isolated(generation):
-                    tokens[index] = NO_TOKEN if generation.error else _insist(generation, token)
-        return tokens
 
     def _propose(self, rows: Sequence[range], generations: Sequence[Generation]) -> list[int]:
         due: dict[int, Place] = {}
@@ -106,6 +119,14 @@ def _draw(generation: Generation, ahead: int, attempt: int) -> float:
     position = len(generation.tokens) + ahead
     retries = generation.steering.guards.retried(position)
     return uniform(generation.sampling.seed, position, attempt, *retries)
+
+
+def _checked(generation: Generation, proposal: int) -> int | None:
+    """The token to take, or None if the row must be sampled again under its grammar's mask."""
+    if _accept(generation, token := _steer(generation, proposal)):
+        return token
+    forced = generation.guide.forced() if generation.guide else []
+    return _insist(generation, forced[0]) if forced else None
 
 
 def _steer(generation: Generation, token: int) -> int:

@@ -37,6 +37,11 @@ class Generation:
     def prompt_vocabulary(self) -> np.ndarray:
         return np.unique(self.prompt)
 
+    def mask(self) -> bytearray:
+        """A bit for each token that the grammar allows next."""
+        assert self.guide
+        return self.guide.allowed(self.phase is Phase.CALL)
+
     def append(self, token: int) -> None:
         self.tokens.append(token)
         self.counts[token] += 1

@@ -123,14 +123,12 @@ def grammar_mask(logits: Tensor, rows: Rows) -> None:
     masks = np.full((len(rows), -(-size // 8)), 255, np.uint8)
     for mask, generation in zip(masks, rows.values(), strict=True):
         with isolated(generation):
-            assert generation.guide
-            bits = generation.guide.allowed(generation.phase is Phase.CALL)
-            mask[:] = np.frombuffer(bits, np.uint8, len(mask))
+            mask[:] = np.frombuffer(generation.mask(), np.uint8, len(mask))
     biases = embedding(upload(masks, logits, torch.uint8).int(), _biases_by_byte(logits.device))
     logits.index_add_(0, upload(list(rows), logits), biases.flatten(1)[:, :size])
 
 
-def _needs_mask(generation: Generation) -> bool:
+def needs_mask(generation: Generation) -> bool:
     """top_k and top_p must see only what the grammar allows. Other rows are checked afterwards
     (see `Chooser`): free text; a greedy row; and forced text, where a mask would allow only one way
     to cut it into tokens.
@@ -147,6 +145,6 @@ CHAIN: tuple[Processor, ...] = (
     logit_bias,
     no_early_end,
     no_more_blanks,
-    Selective(_needs_mask, grammar_mask),
+    Selective(needs_mask, grammar_mask),
     guard_markers,  # last, because it may wait for the device
 )

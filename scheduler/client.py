@@ -8,7 +8,6 @@ import pickle
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
@@ -17,6 +16,7 @@ from scheduler.messages import (
     LENGTH,
     Abort,
     Failure,
+    Fetch,
     Language,
     Load,
     Progress,
@@ -25,11 +25,14 @@ from scheduler.messages import (
     Request,
     Stats,
     Step,
+    Submission,
     Update,
     frame,
 )
 
-Listener = Callable[[Update], None]
+Listener = Callable[[int, Update], None]  # takes the number of a choice, and its news
+
+WATCH_TICKS = 10  # in each stall timeout
 
 
 class EngineError(Exception):
@@ -42,9 +45,9 @@ class EngineClient:
         self.stats = Stats()
         self.fault: str | None = None  # why the engine is gone
         self._stall_seconds = stall_seconds
-        self._listeners: dict[int, Listener] = {}
+        self._open: dict[int, tuple[Request, Listener]] = {}
         self._ids = itertools.count()
-        self._heard = time.monotonic()
+        self._silent_ticks = 0
         self._unanswered = False
         self._alarm: asyncio.TimerHandle | None = None
         self._socket, theirs = socket.socketpair()
@@ -60,14 +63,23 @@ class EngineClient:
         self._socket.sendall(frame(load))
 
     @property
-    def open_requests(self) -> int:
-        return len(self._listeners)
+    def open_requests(self) -> list[Request]:
+        return [request for request, _ in self._open.values()]
 
-    async def start(self, language: Language, progress: Callable[[Progress], None]) -> Ready:
+    async def start(
+        self,
+        language: Language,
+        progress: Callable[[Progress], None],
+        fetch: Callable[[list[str]], None],
+    ) -> Ready:
         self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
         self._writer.write(frame(language))
-        while isinstance(message := await self._receive(), Progress):
-            progress(message)
+        while isinstance(message := await self._receive(), Progress | Fetch):
+            if isinstance(message, Progress):
+                progress(message)
+            else:
+                fetch(message.names)
+                self._writer.write(frame(message))
         if isinstance(message, Ready):
             return message
         if isinstance(message, Refusal):
@@ -81,21 +93,22 @@ class EngineClient:
     async def run(self) -> None:
         """Delivers updates until the engine is gone, and then fails every open request."""
         while isinstance(step := await self._receive(), Step):
-            self.stats, self._heard, self._unanswered = step.stats, time.monotonic(), False
+            self.stats, self._silent_ticks, self._unanswered = step.stats, 0, False
             for update in step.updates:
-                if listener := self._listeners.get(update.id):
+                if update.id in self._open:
+                    request, listener = self._open[update.id]
                     if update.end:
-                        del self._listeners[update.id]
-                    listener(update)
+                        del self._open[update.id]
+                    listener(request.choice, update)
         self.fault = self.fault or "The engine has died."
         self.fail_all(self.fault)
 
-    def submit(self, request: Request, listener: Listener) -> int:
-        """Returns the id that the request is given."""
-        request = replace(request, id=next(self._ids))
-        self._ask(request)
-        self._listeners[request.id] = listener
-        return request.id
+    def submit(self, requests: list[Request], listener: Listener) -> list[int]:
+        """Returns the ids that the requests are given."""
+        requests = [replace(r, id=next(self._ids), choice=i) for i, r in enumerate(requests)]
+        self._ask(Submission(requests))
+        self._open |= {request.id: (request, listener) for request in requests}
+        return [request.id for request in requests]
 
     def prod(self) -> None:
         """Makes an idle engine answer, so that one which has stalled is found out."""
@@ -103,13 +116,13 @@ class EngineClient:
             self._ask(Abort(next(self._ids)))
 
     def abort(self, request_id: int) -> None:
-        if self._listeners.pop(request_id, None) and not self.fault:
+        if self._open.pop(request_id, None) and not self.fault:
             self._writer.write(frame(Abort(request_id)))
 
     def fail_all(self, reason: str) -> None:
-        for request_id, listener in list(self._listeners.items()):
-            self.abort(request_id)
-            listener(Update(request_id, [], [], end=Failure(reason, status=503)))
+        for request, listener in list(self._open.values()):
+            self.abort(request.id)
+            listener(request.choice, Update(request.id, [], [], end=Failure(reason, status=503)))
 
     def __enter__(self) -> Self:
         return self
@@ -120,21 +133,25 @@ class EngineClient:
 
     @property
     def _awaited(self) -> bool:
-        return self._unanswered or bool(self._listeners)
+        return self._unanswered or bool(self._open)
 
-    def _ask(self, message: Request | Abort) -> None:
+    def _ask(self, message: Submission | Abort) -> None:
         if not self._awaited:
-            self._heard = time.monotonic()
+            self._silent_ticks = 0
         self._unanswered = True
         self._writer.write(frame(message))
         if not self._alarm:
             self._watch()
 
     def _watch(self) -> None:
-        """Keeps a timer only while an answer is due, so that an idle server never wakes."""
-        self._alarm, left = None, self._heard + self._stall_seconds - time.monotonic()
-        if self._awaited and left > 0:
-            self._alarm = asyncio.get_running_loop().call_later(left, self._watch)
+        """Counts its own ticks and not the clock, so that a machine's sleep is only one of them.
+        It ticks only while an answer is due, so that an idle server never wakes.
+        """
+        self._alarm = None
+        if self._awaited and self._silent_ticks <= WATCH_TICKS:
+            self._silent_ticks += 1
+            tick = self._stall_seconds / WATCH_TICKS
+            self._alarm = asyncio.get_running_loop().call_later(tick, self._watch)
         elif self._awaited:
             self.fault = f"The engine has not answered for {self._stall_seconds:g} seconds."
             self._process.kill()

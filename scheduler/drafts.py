@@ -101,7 +101,7 @@ class Drafter:
                 match = match.advanced()
             else:
                 match = self._search(
-                    self._written[-LONGEST_MATCH:] + as_text(g[0] for g in guesses)
+                    self._written[-LONGEST_MATCH:] + as_text([g.token for g in guesses])
                 )
         if guide:
             guide.take_back(len(guesses))

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -12,6 +12,7 @@ from logits.choice import Chooser, score
 from logits.device import take
 from logits.guide import GrammarError, Guide
 from logits.processors import isolated
+from logits.rationing import Ration
 from logits.sampler import sample
 from logits.settings import Sampling
 from parsers.vocabulary import Vocabulary
@@ -66,7 +67,15 @@ class Engine:
     def stats(self) -> Stats:
         planner, used = self._planner, (self.pool.size - self.pool.available) * PAGE_SIZE
         totals = planner.preemptions, self._drafted, self._accepted
-        return Stats(len(planner.waiting), len(planner.running), used, *totals)
+        prefills = [sequence for sequence in planner.running if sequence.pending > 1]
+        return Stats(
+            len(planner.waiting),
+            Counter(sequence.owner for sequence in planner.running),
+            used,
+            *totals,
+            prefill_tokens=sum(len(sequence.tokens) for sequence in prefills),
+            prefill_computed=sum(sequence.computed for sequence in prefills),
+        )
 
     def add(self, request: Request, guide: Guide | None = None) -> None:
         reply = Reply(request, self._vocabulary, guide)
@@ -75,7 +84,14 @@ class Engine:
             tally = self._tallies[request.sampling.greedy]
             drafter = Drafter(request, reply.generation, self._replies, tally)
         root = self.pool.root(request.tenant)
-        sequence = Sequence(request.id, list(request.prompt), root, request.score_prompt)
+        sequence = Sequence(
+            request.id,
+            list(request.prompt),
+            root,
+            request.score_prompt,
+            request.owner,
+            request.id - request.choice,
+        )
         sequence.landmarks.add(request.history_length)
         self.jobs[request.id] = Job(sequence, reply, drafter)
         self._planner.add(sequence)
@@ -96,6 +112,9 @@ class Engine:
             self._unsettled = []
             for job in planned + late:
                 job.reply.generation.error, job.sequence.state = error, None
+        if any(job.reply.generation.error for job in planned + late):
+            # After some CUDA errors every call fails. Then this raises, and the engine exits.
+            self._model.wait()
         unsettled = set(self._unsettled)
         updates = self._reports(j for j in dict.fromkeys(planned + late) if j not in unsettled)
         if updates or not late:
@@ -140,10 +159,10 @@ class Engine:
 
     def _draft(self, plan: Plan) -> dict[Sequence, list[int]]:
         guesses: dict[Sequence, tuple[int, list[Guess]]] = {}
-        for sequence, count in plan.items():
-            job = self.jobs[sequence.id]
-            if job.drafter and count == sequence.pending and not sequence.uncached:
-                generation = job.reply.generation
+        jobs = (self.jobs[s.id] for s, count in plan.items() if count == s.pending)
+        for job in Ration().turns({job: job.reply.generation.guide for job in jobs}):
+            sequence, generation = job.sequence, job.reply.generation
+            if job.drafter and not sequence.uncached:
                 with isolated(generation):
                     if not self._model.asynchronous:  # or it was done during the last pass
                         job.drafter.search()
@@ -172,9 +191,10 @@ class Engine:
         """One token for each walk. Returns those whose next guess was right."""
         rows = [range(walk.row, walk.row + len(walk.draft) + 1) for walk in walks]
         tokens = chooser.choose(rows, [walk.job.reply.generation for walk in walks])
-        chosen = {
-            w: t for w, t in zip(walks, tokens, strict=True) if not w.job.reply.generation.error
-        }
+        chosen = {walk: tokens[index] for index, walk in enumerate(walks) if index in tokens}
+        for walk in walks:
+            if walk not in chosen and not walk.job.reply.generation.error:
+                self._planner.requeue(walk.job.sequence)  # A later step computes its row again.
         scored = [walk for walk in chosen if walk.job.reply.request.logprobs is not None]
         scores = {}
         if scored:

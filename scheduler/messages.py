@@ -28,6 +28,16 @@ def frame(message: object) -> bytes:
 class Load:
     options: ModelOptions
     drafting: bool = True
+    json_logs: bool = False
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """The engine can serve this model, and waits for these of its files. It gets the same message
+    back once they are there.
+    """
+
+    names: list[str]
 
 
 @dataclass(frozen=True)
@@ -55,8 +65,17 @@ class Request:
     logprobs: int | None = None  # how many alternatives to report for each token
     score_prompt: bool = False
     tenant: str = ""  # cached pages and drafts are shared only within one
+    owner: str = ""  # which API key, for its share of the engine
+    choice: int = 0  # its place among the sequences of one HTTP request, whose ids run on
     prediction: list[int] = field(default_factory=list)
     history_length: int = 0  # how much of the prompt the next turn will repeat for certain
+
+
+@dataclass(frozen=True)
+class Submission:
+    """The sequences of one HTTP request, which have one grammar. What they share is sent once."""
+
+    requests: list[Request]
 
 
 @dataclass(frozen=True)
@@ -78,6 +97,9 @@ class Ready:
     max_length: int
     cache_tokens: int
     page_size: int
+    path: str  # "tuned", "stock" or "plain"
+    graphs: bool
+    uncut_length: int  # what `max_length` would be with enough memory
 
 
 @dataclass(frozen=True)
@@ -119,11 +141,13 @@ class Update(NamedTuple):
 
 class Stats(NamedTuple):
     waiting: int = 0
-    running: int = 0
+    running: Mapping[str, int] = {}  # by API key
     used_tokens: int = 0
     preemptions: int = 0  # these three count from the start
     drafted: int = 0
     drafts_accepted: int = 0
+    prefill_tokens: int = 0  # of the prompts that are being computed now
+    prefill_computed: int = 0
 
 
 class Step(NamedTuple):

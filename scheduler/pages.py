@@ -56,7 +56,7 @@ class PagePool:
             wanted = tuple(tokens[length : length + PAGE_SIZE])
             at = bisect_left(parent.children, wanted, key=_by_tokens)
             neighbours = parent.children[max(at - 1, 0) : at + 1]
-            shared = [_common(page.tokens, wanted) for page in neighbours]
+            shared = [common_length(page.tokens, wanted) for page in neighbours]
             if not any(shared):
                 break
             parent = neighbours[shared.index(max(shared))]
@@ -127,7 +127,7 @@ def _child(parent: Page, tokens: tuple[int, ...]) -> Page | None:
     return next((page for page in parent.children[at : at + 1] if page.tokens == tokens), None)
 
 
-def _common(a: tuple[int, ...], b: tuple[int, ...]) -> int:
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
     if a == b:
         return len(a)
     return next(

@@ -5,7 +5,8 @@ from operator import attrgetter
 
 from runtime.batch import Limits
 from scheduler.costs import StepCosts
-from scheduler.pages import PagePool, pages_for
+from scheduler.fairness import Shares
+from scheduler.pages import PagePool, common_length, pages_for
 from scheduler.sequence import Sequence
 from scheduler.snapshots import Snapshots
 
@@ -16,12 +17,13 @@ OLDEST_SHARE = 0.25  # of a step's prompt work, so that short prompts cannot sta
 WORTH_WAITING = 8  # shared tokens that another sequence is about to compute
 
 _by_age = attrgetter("id")
+_by_pending = attrgetter("pending")
 Plan = dict[Sequence, int]  # how many tokens of each
 
 
 class Planner:
     """Both lists are oldest first. A waiting sequence holds no pages; a running one has pages for
-    all its tokens. The oldest is never preempted, and the pool can hold it, so it always ends.
+    all its tokens. The oldest that runs is never preempted, and the pool can hold it, so it ends.
     """
 
     def __init__(
@@ -91,42 +93,59 @@ class Planner:
         before = self.preemptions
         for sequence in list(self.running):
             while sequence.pages and not self.reserve(sequence, 0):
-                self.requeue(self.running[-1])
-                self.preemptions += 1
+                self._preempt(Shares(self.running).first_to_yield())
         return self.preemptions > before
 
     def _admit(self) -> None:
-        for sequence in list(self.waiting):
-            if len(self.running) >= self._limits.sequences:
-                return
+        refused: set[str] = set()  # keys that can have no more slots
+        for sequence in Shares(self.running).in_turn(self.waiting):
+            if sequence.owner in refused or _is_following(sequence):
+                continue
+            is_full = len(self.running) >= self._limits.sequences
+            if is_full and not Shares(self.running).displaced_by(sequence):
+                refused.add(sequence.owner)
+                continue
             reusable = [] if sequence.uncached else sequence.tokens[:-1]  # the last gives logits
             path, matched = self._pool.match(sequence.root, reusable)
             cached, state = matched, None
             if self._snapshots:
                 cached, state = self._snapshots.latest(sequence.root, reusable[:matched])
-            wanted = max(matched, cached + WORTH_WAITING)
-            if wanted <= len(reusable) and self._is_coming(sequence, wanted):
+            sequence.leader = self._leader(sequence, reusable, max(matched, cached + WORTH_WAITING))
+            if sequence.leader:
                 continue
-            if not (pages := self._pool.claim(path, cached, len(sequence.tokens))):
-                return  # those behind it wait too, or it might never find room
-            sequence.pages, sequence.computed, sequence.state = (
-                pages,
-                cached,
-                state and state.copy(),
-            )
+            if is_full:
+                self._make_room(sequence)
+            while not (pages := self._pool.claim(path, cached, len(sequence.tokens))):
+                if not self._make_room(sequence):
+                    return  # those behind it wait too, or it might never find room
+            sequence.pages, sequence.computed = pages, cached
+            sequence.state = state and state.copy()
             sequence.landmarks.add(matched)  # where two prompts part, a third may too
             sequence.cached = cached if sequence.cached is None else sequence.cached
             self.waiting.remove(sequence)
             insort(self.running, sequence, key=_by_age)
 
-    def _is_coming(self, sequence: Sequence, length: int) -> bool:
-        """Whether another sequence is about to compute this much of its start."""
-        return any(
-            other.root is sequence.root
-            and other.computed < length
-            and other.tokens[:length] == sequence.tokens[:length]
-            for other in self.running
-        )
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Whether a sequence with more than its share could be preempted for this one."""
+        if displaced := Shares(self.running).displaced_by(sequence):
+            self._preempt(displaced)
+        return displaced is not None
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.requeue(sequence)
+        self.preemptions += 1
+
+    def _leader(
+        self, sequence: Sequence, reusable: list[int], least: int
+    ) -> tuple[Sequence, int] | None:
+        """Another sequence that is about to compute at least this much of its start."""
+        for other in self.running if least <= len(reusable) else ():
+            is_behind = other.root is sequence.root and other.computed < least
+            if is_behind and other.tokens[:least] == reusable[:least]:
+                shared = common_length(other.tokens, reusable)
+                other.landmarks.add(shared)
+                return other, shared
+        return None
 
     def _add_prompts(self, plan: Plan, prompts: list[Sequence]) -> None:
         """Fills the step's time with chunks of prompts, shortest first."""
@@ -137,7 +156,8 @@ class Planner:
         work, rows = seconds / costs.per_row - streams, self._limits.rows - len(plan)
         scored = self._limits.outputs - self._limits.sequences  # for prompts that want logprobs
         turns = [(sequence, OLDEST_SHARE) for sequence in prompts[:1]]
-        turns += [(sequence, 1) for sequence in sorted(prompts, key=attrgetter("pending"))]
+        shortest_first = Shares(()).in_turn(sorted(prompts, key=_by_pending), _by_pending)
+        turns += [(sequence, 1) for sequence in shortest_first]
         for sequence, share in turns:
             done = plan.get(sequence, 0)
             start = sequence.computed + done
@@ -149,3 +169,11 @@ class Planner:
             if count > 0:
                 plan[sequence] = done + count
                 work, rows = work - costs.work(start, count, 0), rows - count
+
+
+def _is_following(sequence: Sequence) -> bool:
+    """Matching a long prompt takes milliseconds, so it is not done again while it waits."""
+    if not sequence.leader:
+        return False
+    leader, shared = sequence.leader
+    return bool(leader.pages) and leader.computed < min(shared, len(leader.tokens))

@@ -12,8 +12,10 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,9 +25,11 @@ from runtime.batch import PAGE_SIZE
 from runtime.errors import LoadError, one_line
 from runtime.model import Model
 from scheduler.engine import Engine, failure
+from scheduler.logs import configure_logs
 from scheduler.messages import (
     LENGTH,
     Abort,
+    Fetch,
     Language,
     Load,
     Progress,
@@ -33,16 +37,27 @@ from scheduler.messages import (
     Refusal,
     Request,
     Step,
+    Submission,
     Update,
     frame,
 )
+
+log = logging.getLogger("reins")
+
+LARGE_GRAMMAR = 100_000  # characters; a smaller one compiles within about 0.1 s
+
+
+class _Compiled(NamedTuple):
+    requests: list[Request]
+    guides: list[Guide] | Exception
 
 
 class EngineProcess:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._compilers = ThreadPoolExecutor(2, "grammars")
+        # Large grammars queue apart, so that a small one never waits for them.
+        self._compilers = {large: ThreadPoolExecutor(1, "grammars") for large in (False, True)}
         self._compiling: set[int] = set()
 
     def run(self) -> None:
@@ -68,44 +83,68 @@ class EngineProcess:
 
     def _load(self) -> tuple[Engine, Grammars]:
         load: Load = self._inbox.get()
-        model = Model(load.options, lambda share: self._send(Progress("Loading", share)))
+        configure_logs(load.json_logs)
+        read_language: Callable[[], Language] = cache(self._inbox.get)
+
+        def fetch(names: list[str]) -> None:
+            self._send(Fetch(names))
+            read_language()  # It was sent before the answer.
+            self._inbox.get()
+
+        model = Model(load.options, lambda share: self._send(Progress("Loading", share)), fetch)
         self._send(Progress("Warming up (a first start also compiles kernels)"))
-        language: Language = self._inbox.get()
+        language = read_language()
         vocabulary = Vocabulary(
             language.tokenizer, model.vocab_size, language.ends, language.format, language.turn_ends
         )
         engine, grammars = Engine(model, vocabulary, load.drafting), Grammars(vocabulary)
-        sizes = model.vocab_size, model.max_length, model.pages * PAGE_SIZE, PAGE_SIZE
-        self._send(Ready(str(model.device), model.precision, *sizes))
+        ready = Ready(
+            device=str(model.device),
+            dtype=model.precision,
+            vocab_size=model.vocab_size,
+            max_length=model.max_length,
+            cache_tokens=model.pages * PAGE_SIZE,
+            page_size=PAGE_SIZE,
+            path=model.path,
+            graphs=model.has_graphs,
+            uncut_length=load.options.max_model_len or model.own_length,
+        )
+        self._send(ready)
         return engine, grammars
 
     def _take_messages(self, engine: Engine, grammars: Grammars) -> list[Update]:
         """Waits for the first only if there is nothing else to do."""
         messages = [] if engine.jobs else [self._inbox.get()]
         messages += (self._inbox.get() for _ in range(self._inbox.qsize()))
-        updates = []
+        updates: list[Update] = []
         for message in messages:
             match message:
                 case Abort(request_id):
                     self._compiling.discard(request_id)
                     engine.abort(request_id)
-                case Request(grammar=None):
-                    updates.append(_start(engine, message, None))
-                case Request():
-                    self._compiling.add(message.id)
-                    self._compilers.submit(self._compile, grammars, message)
-                case (request, outcome) if request.id in self._compiling:
-                    self._compiling.remove(request.id)
-                    updates.append(_start(engine, request, outcome))
+                case Submission(requests) if source := requests[0].grammar:
+                    self._compiling |= {request.id for request in requests}
+                    compiler = self._compilers[len(source) > LARGE_GRAMMAR]
+                    compiler.submit(self._compile, grammars, source, requests)
+                case Submission(requests):
+                    updates += (_start(engine, request, None) for request in requests)
+                case _Compiled(requests, guides):
+                    for index, request in enumerate(requests):
+                        if request.id in self._compiling:
+                            self._compiling.remove(request.id)
+                            guide = guides if isinstance(guides, Exception) else guides[index]
+                            updates.append(_start(engine, request, guide))
         return updates
 
-    def _compile(self, grammars: Grammars, request: Request) -> None:
+    def _compile(self, grammars: Grammars, source: str, requests: list[Request]) -> None:
+        if not any(request.id in self._compiling for request in requests):
+            return  # The client has gone.
         try:
-            self._inbox.put((request, grammars.guide(request.grammar or "")))
+            first = grammars.guide(source)
+            self._inbox.put(_Compiled(requests, [first, *(first.sibling() for _ in requests[1:])]))
         except BaseException as error:  # a panic in llguidance is no Exception
-            self._inbox.put(
-                (request, error if isinstance(error, Exception) else RuntimeError(error))
-            )
+            fault = error if isinstance(error, Exception) else RuntimeError(error)
+            self._inbox.put(_Compiled(requests, fault))
 
     def _receive(self) -> None:
         try:
@@ -135,9 +174,12 @@ def _start(engine: Engine, request: Request, guide: Guide | Exception | None) ->
 def main() -> None:
     # A supervisor signals every process of a service, but the server may still be draining.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    logging.basicConfig(format="%(asctime)s %(message)s")
-    with torch.inference_mode():
-        EngineProcess(socket.socket(fileno=int(sys.argv[1]))).run()
+    try:
+        with torch.inference_mode():
+            EngineProcess(socket.socket(fileno=int(sys.argv[1]))).run()
+    except BaseException:
+        log.exception("The engine cannot go on")
+        os._exit(1)  # A clean exit would wait for threads, and for a device that may be stuck.
 
 
 if __name__ == "__main__":

@@ -16,6 +16,9 @@ class Sequence:
     tokens: list[int]
     root: Page  # of its tenant's prefix cache
     uncached: bool = False  # every prompt position needs logits, so none may be skipped
+    owner: str = ""  # which API key
+    request: int = 0  # the same for all the choices of one HTTP request
+    leader: "tuple[Sequence, int] | None" = None  # who computes its start, and how many tokens
     pages: list[Page] = field(default_factory=list)
     computed: int = 0
     cached: int | None = None  # prompt tokens found in the cache when it was first admitted

@@ -7,14 +7,16 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
+
 LONGEST_MATCH = 32  # beyond this, a longer match is no better evidence
 REMEMBERED_TOKENS = 32_768  # of each tenant's earlier replies
 REMEMBERED_TENANTS = 256
 BREAK = chr(0x10FFFF)  # between texts; no vocabulary is this large
 
 
-def as_text(tokens: Iterable[int]) -> str:
-    return "".join(map(chr, tokens))
+def as_text(tokens: list[int]) -> str:
+    return np.array(tokens, "<u4").tobytes().decode("utf-32-le", "surrogatepass")
 
 
 class Match(NamedTuple):

@@ -4,13 +4,14 @@ import hashlib
 import hmac
 import re
 import time
+from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from server.bodies import JsonResponse
 from server.errors import ApiError
 from server.listener import is_loopback
+from server.replies import error_response
 from server.settings import Settings
 
 OPEN_PATH = "/health"
@@ -18,7 +19,10 @@ _HOST = re.compile(r"\[(?P<six>[^\]]+)\](:\d*)?|(?P<name>[^:]+)(:\d*)?")
 
 
 class Access:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(
+        self, app: ASGIApp, settings: Settings, refused: Callable[[ApiError], None]
+    ) -> None:
+        self._refused = refused
         self._app = app
         self._settings = settings
         self._digests = [_digest(key.encode()) for key in settings.api_keys]
@@ -29,8 +33,8 @@ class Access:
             self._check_browser(headers)
             owner = "" if scope["path"] == OPEN_PATH else self._owner(headers)
         except ApiError as error:
-            refusal = JsonResponse(error.for_path(scope["path"]), error.status_code, error.headers)
-            await refusal(scope, receive, send)
+            self._refused(error)
+            await error_response(error, scope["path"])(scope, receive, send)
             return
         scope["state"] = {"owner": owner, "arrived": time.monotonic()}
         await self._app(scope, receive, send)

@@ -3,16 +3,14 @@
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
-from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from server.access import Access
-from server.bodies import JsonResponse, field_name
+from server.access import OPEN_PATH, Access
 from server.errors import ApiError
+from server.replies import error_response
 from server.routes import router
 from server.service import Service
 
@@ -21,23 +19,20 @@ def build_app(service: Service) -> ASGIApp:
     api = FastAPI(title="Reins", version=version("reins-server"), redoc_url=None)
     api.state.service = service
     api.include_router(router)
-    for kind in (
-        HTTPException,
-        RequestValidationError,
-        ValidationError,
-        ClientDisconnect,
-        Exception,
-    ):
+    for kind in (HTTPException, ClientDisconnect, Exception):
         api.add_exception_handler(kind, _respond)
-    app: ASGIApp = Access(api, service.settings)
+    app: ASGIApp = Access(api, service.settings, service.refused)
     if origins := service.settings.allowed_origins:  # outermost, since a preflight carries no key
         app = CORSMiddleware(app, origins, allow_methods=["*"], allow_headers=["*"])
     return app
 
 
 async def _respond(http: Request, raised: Exception) -> Response:
-    error = _as_api_error(raised, http)
-    return JsonResponse(error.for_path(http.url.path), error.status_code, error.headers)
+    error, path = _as_api_error(raised, http), http.url.path
+    if error.status_code != 500 and path != OPEN_PATH:
+        # The route's pattern is logged and not the path, which the client wrote.
+        http.app.state.service.refused(error, getattr(http.scope.get("route"), "path", None))
+    return error_response(error, path)
 
 
 def _as_api_error(error: Exception, http: Request) -> ApiError:
@@ -48,19 +43,8 @@ def _as_api_error(error: Exception, http: Request) -> ApiError:
             message = (
                 f"{error.detail}: {http.method} {http.url.path[:200]}. /docs lists the routes."
             )
-            return ApiError(message, status=error.status_code, headers=error.headers)
-        case RequestValidationError() | ValidationError():
-            # Of a union's failures, the deepest is of the alternative that the client meant.
-            first = error.errors()[0]["loc"][:2]
-            fault = max(
-                (e for e in error.errors()[:20] if e["loc"][:2] == first),
-                key=lambda e: len(e["loc"]),
-            )
-            steps = [
-                s for s in fault["loc"] if isinstance(s, int) or not ("[" in s or s[:1].isupper())
-            ]
-            field = field_name(steps[1:] if steps[:1] == ["body"] else steps)
-            return ApiError(f"`{field or 'body'}`: {fault['msg']}.", field or None)
+            status, summary = error.status_code, f"{error.detail}."
+            return ApiError(message, status=status, headers=error.headers, summary=summary)
         case ClientDisconnect():
             return ApiError("The client has gone.", status=499)
     return ApiError("The server failed. Its log says why.", status=500)

@@ -1,71 +1,13 @@
-"""Reads a request's JSON within limits, before anything else spends memory on it."""
+"""Parses a request's JSON within limits, before anything else spends memory on it."""
 
-import asyncio
 import json
 import math
-from collections.abc import Callable, Coroutine
 from typing import Any
 
-from fastapi import Request, Response
-from fastapi.routing import APIRoute
-
+from parsers.cancellation import checkpoint
 from server import limits
 from server.conversation import well_formed
 from server.errors import ApiError
-
-IN_A_THREAD = 50_000  # bytes
-
-
-class JsonResponse(Response):
-    media_type = "application/json"
-
-    def render(self, content: Any) -> bytes:
-        return json.dumps(content, separators=(",", ":")).encode()
-
-
-class JsonRoute(APIRoute):
-    """Takes every body for JSON, because `curl -d` calls it a form."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
-
-        async def handler(request: Request) -> Response:
-            headers = [
-                header for header in request.scope["headers"] if header[0] != b"content-type"
-            ]
-            request.scope["headers"] = [*headers, (b"content-type", b"application/json")]
-            return await handle(_JsonRequest(request.scope, request.receive))
-
-        return handler
-
-
-class _JsonRequest(Request):
-    _read: bytes | None = None
-
-    async def body(self) -> bytes:
-        if self._read is None:
-            _check_size(int(self.headers.get("content-length", 0)))
-            body = bytearray()
-            try:
-                async with asyncio.timeout(limits.BODY_SECONDS):
-                    async for chunk in self.stream():
-                        body += chunk
-                        _check_size(len(body))
-            except TimeoutError:
-                raise ApiError(
-                    f"The body took over {limits.BODY_SECONDS} seconds to arrive.", status=408
-                ) from None
-            self._read = bytes(body)
-        return self._read
-
-    async def json(self) -> Any:
-        body = await self.body()
-        return await asyncio.to_thread(parse, body) if len(body) > IN_A_THREAD else parse(body)
-
-
-def _check_size(size: int) -> None:
-    if size > limits.BODY_BYTES:
-        raise ApiError(f"The body is larger than {limits.BODY_BYTES} bytes.", status=413)
 
 
 def parse(body: bytes) -> dict[str, Any]:
@@ -98,12 +40,14 @@ def _checked(value: Any, path: list[str | int]) -> Any:
     if isinstance(value, str):
         return well_formed(value)
     if isinstance(value, float) and not math.isfinite(value):
-        raise ApiError(f"`{field_name(path)}` must be a finite number.", field_name(path))
+        name, summary = field_name(path), "A number is not finite."
+        raise ApiError(f"`{name}` must be a finite number.", name, summary=summary)
     if not isinstance(value, dict | list):
         return value
     if len(path) >= limits.JSON_DEPTH:
-        name = field_name(path[:4])
-        raise ApiError(f"`{name}` is nested more than {limits.JSON_DEPTH} deep.", name)
+        name, fault = field_name(path[:4]), f"is nested more than {limits.JSON_DEPTH} deep."
+        raise ApiError(f"`{name}` {fault}", name, summary=f"A value {fault}")
+    checkpoint()
     if isinstance(value, dict) and not all(map(str.isascii, value)):
         value = {well_formed(key): item for key, item in value.items()}
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):

@@ -3,13 +3,14 @@
 import json
 import re
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from parsers.patterns import NAME_CHARACTERS
 from parsers.schemas import Answer, Schema, SchemaError, Tool
 from parsers.schemas.normal import normalise
 from server import limits
-from server.errors import ApiError, unsupported
+from server.errors import ApiError, invalid_schema, unsupported
 
 Role = Literal["system", "user", "assistant", "tool"]
 NO_PARAMETERS = {"type": "object", "properties": {}}
@@ -77,7 +78,7 @@ class Conversation:
         omissions = (omission for message in self.messages for omission in message.omitted)
         return [
             Adjustment("placeholder", omission.field, f"The model cannot take {omission.what}.")
-            for omission in omissions
+            for omission in islice(omissions, limits.ADJUSTMENTS)
         ]
 
     @property
@@ -127,7 +128,8 @@ class Conversation:
                     "tools",
                 )
             if tool.name in names:
-                raise ApiError(f"`tools`: two are called `{tool.name}`.", "tools")
+                summary = "`tools`: two have one name."
+                raise ApiError(f"`tools`: two are called `{tool.name}`.", "tools", summary=summary)
             names.add(tool.name)
             if tool.strict:
                 _check_schema(tool.parameters, f"The schema of tool `{tool.name}`", "tools")
@@ -145,7 +147,7 @@ def _check_schema(schema: Schema, subject: str, param: str) -> None:
     try:
         normalise(schema, strict=False)
     except SchemaError as error:
-        raise ApiError(f"{subject} is invalid: {error}.", param) from error
+        raise invalid_schema(f"{subject} is invalid: {error}.", param, error) from error
 
 
 def well_formed(text: str) -> str:

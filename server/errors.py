@@ -1,9 +1,12 @@
 """Errors for clients, in the shape of the API that they called, and errors for the operator."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from starlette.exceptions import HTTPException
+
+from parsers.schemas import SchemaError, SchemaLimitError
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -12,6 +15,17 @@ _ANTHROPIC_TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
 }
+_REASONS = {
+    403: "forbidden",
+    404: "not_found",
+    405: "not_found",
+    408: "timeout",
+    413: "too_large",
+    415: "unknown_encoding",
+    499: "disconnected",
+    503: "unavailable",
+}
+_QUOTATION = re.compile(" ['\"].*", re.DOTALL)
 
 
 class StartError(Exception):
@@ -27,10 +41,16 @@ class ApiError(HTTPException):
         status: int = 400,
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
+        summary: str | None = None,
     ) -> None:
+        """The log gets `summary`, or else the message as far as its first quotation. So a message
+        that holds any of the request's text in another way must have a summary.
+        """
         super().__init__(status, message, headers)
         self.param = param
         self.code = code
+        self.summary = summary or _QUOTATION.sub(" …", message)
+        self.reason = code or _REASONS.get(status, "invalid_request")
 
     def for_openai(self) -> dict[str, Any]:
         kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status_code)
@@ -59,6 +79,18 @@ def too_long(limit: int, count: str) -> ApiError:
         "messages",
         code="context_length_exceeded",
     )
+
+
+def busy(reason: str) -> ApiError:
+    message = f"{reason} Try again shortly."
+    return ApiError(message, status=429, code="queue_full", headers={"Retry-After": "1"})
+
+
+def invalid_schema(message: str, field: str, error: SchemaError) -> ApiError:
+    """Only a limit's own words are sure to quote nothing of the schema."""
+    cause = error.__cause__ or error
+    reason = cause if isinstance(cause, SchemaLimitError) else "it is invalid"
+    return ApiError(message, field, summary=f"A schema in `{field}` is refused: {reason}.")
 
 
 def unsupported(field: str, what: str) -> ApiError:

@@ -1,10 +1,15 @@
-"""The server's life: take the port, load the model, serve, drain."""
+"""The server's life: load the model, serve, drain."""
 
 import asyncio
-import json
+import gc
 import logging
+import signal
 import socket
+import sys
+from collections.abc import Callable
+from functools import partial
 from types import FrameType
+from typing import Any
 
 import uvicorn
 from rich.console import Console
@@ -16,49 +21,67 @@ from scheduler.client import EngineClient
 from scheduler.messages import Progress, Ready
 from server import limits
 from server.app import build_app
-from server.errors import StartError
+from server.banner import banner, base_url
+from server.connections import Connection
+from server.download import Checkpoint
+from server.listener import BACKLOG
 from server.prompt.language import ModelText
 from server.service import SHUTTING_DOWN, Service
 from server.settings import Settings
 
 log = logging.getLogger("reins")
 LINGER_SECONDS = 2  # after the engine's death, so that health checks see a 503 and errors are sent
+SENDING_SECONDS = 2  # for the last errors to reach their clients
+# The event loop gives up the GIL at every system call, and waits this long to have it back.
+SWITCH_SECONDS = 0.0005
 
 
 async def run(
-    engine: EngineClient, text: ModelText, listener: socket.socket, settings: Settings
+    engine: EngineClient,
+    checkpoint: Checkpoint,
+    text: ModelText,
+    listener: socket.socket,
+    settings: Settings,
+    on_ready: Callable[[], None],
 ) -> int:
     """Returns the exit status."""
     if text.doubt:
         log.warning("%s", describe_doubt(text.doubt, text.language.format))
-    model = await _load(engine, text)
+    model = await _load(engine, checkpoint, text, settings.json_logs)
     service = Service(engine, model, text, settings)
-    try:
-        listener.listen(2048)
-    except OSError as error:
-        raise StartError("Another server took the port meanwhile. Pass another --port.") from error
     server = _Server(service)
-    print(_banner(service, text, listener), flush=True)
+    gc.freeze()  # A full collection would otherwise walk all of transformers.
+    sys.setswitchinterval(SWITCH_SECONDS)
+    on_ready()
+    print(banner(service, text, base_url(listener)), flush=True)
     watch = asyncio.create_task(_watch(engine, server))
     await server.serve([listener])
     watch.cancel()
     return 1 if engine.fault else 0
 
 
-async def _load(engine: EngineClient, text: ModelText) -> Ready:
+async def _load(
+    engine: EngineClient, checkpoint: Checkpoint, text: ModelText, json_logs: bool
+) -> Ready:
     console = Console(stderr=True)
+    is_live = console.is_terminal and not json_logs
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
-    with ProgressBar(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    with ProgressBar(*columns, console=console, transient=True, disable=not is_live) as bar:
         task = bar.add_task("Starting", total=1)
 
         def show(progress: Progress) -> None:
-            if not console.is_terminal and progress.stage != bar.tasks[0].description:
-                console.print(f"{progress.stage}...", highlight=False)
+            if not is_live and progress.stage != bar.tasks[0].description:
+                log.info("%s...", progress.stage)
             bar.update(task, description=progress.stage, completed=progress.share)
 
-        return await engine.start(text.language, show)
+        def fetch(names: list[str]) -> None:
+            if checkpoint.hub_id:
+                show(Progress("Downloading the weights"))
+                bar.stop()  # The download draws bars of its own.
+                checkpoint.fetch(names)
+                bar.start()
+
+        return await engine.start(text.language, show, fetch)
 
 
 async def _watch(engine: EngineClient, server: "_Server") -> None:
@@ -70,16 +93,18 @@ async def _watch(engine: EngineClient, server: "_Server") -> None:
 
 class _Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
+        protocol: Any = partial(Connection, service.refused)
         config = uvicorn.Config(
             build_app(service),
+            http=protocol,
             lifespan="off",
             ws="none",
+            backlog=BACKLOG,
             log_config=None,
             access_log=False,
             date_header=False,
             proxy_headers=False,
             timeout_keep_alive=4 * limits.SEND_SECONDS,  # an agent's tool may run for a while
-            timeout_graceful_shutdown=int(service.settings.grace_seconds) + 3,
         )
         super().__init__(config)
         self.stopping = asyncio.Event()
@@ -87,32 +112,26 @@ class _Server(uvicorn.Server):
         self._loop = asyncio.get_running_loop()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        super().handle_exit(sig, frame)
-        self._loop.call_soon_threadsafe(self.stopping.set)
+        """uvicorn's own would cancel open requests at a second Ctrl-C, with a traceback each."""
+        is_second = self.should_exit and sig == signal.SIGINT
+        self.should_exit = True
+        self._loop.call_soon_threadsafe(self._end_requests if is_second else self.stopping.set)
 
     async def main_loop(self) -> None:
         """Sleeps where uvicorn's own would wake ten times a second."""
         await self.stopping.wait()
-        service = self._service
-        service.draining = True
-        self._loop.call_later(
-            service.settings.grace_seconds, service.engine.fail_all, SHUTTING_DOWN
-        )
+        self._service.draining = True
+        grace = self._service.settings.grace_seconds
+        if count := len(self.server_state.tasks):
+            requests = "1 open request" if count == 1 else f"{count} open requests"
+            log.info("Waiting up to %g seconds for %s. Ctrl-C again stops now.", grace, requests)
+        self._loop.call_later(grace, self._end_requests)
 
+    def _end_requests(self) -> None:
+        self._service.engine.fail_all(SHUTTING_DOWN)
+        self._loop.call_later(SENDING_SECONDS, self._drop_connections)
 
-def _banner(service: Service, text: ModelText, listener: socket.socket) -> str:
-    model, (host, port, *_) = service.model, listener.getsockname()
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    key = ' -H "Authorization: Bearer $REINS_API_KEY"' if service.settings.api_keys else ""
-    body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}]})
-    caveat = " (calls may not be read; see --format)" if text.doubt else ""
-    if not text.has_template:
-        caveat = " (the model has no chat template, so a plain one is used)"
-    return (
-        f"Reins is serving {service.name} at {url}/v1\n"
-        f"  format   {text.language.format.name}{caveat}\n"
-        f"  device   {model.device}, {model.dtype}\n"
-        f"  context  {model.max_length:,} tokens, in a KV cache of {model.cache_tokens:,}\n"
-        f"Try it:\n  curl {url}/v1/chat/completions{key} -d '{body}'"
-    )
+    def _drop_connections(self) -> None:
+        """Those that are left are still sending a body, or are not reading their reply."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

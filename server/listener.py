@@ -7,6 +7,8 @@ import socket
 from server import limits
 from server.errors import StartError
 
+BACKLOG = 2048
+
 
 def is_loopback(host: str) -> bool:
     try:
@@ -26,6 +28,7 @@ def bind(host: str, port: int) -> socket.socket:
                 socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 2000 * limits.SEND_SECONDS
             )
         listener.bind(address)
+        listener.listen(BACKLOG)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise StartError(

@@ -1,19 +1,21 @@
 """What /metrics reports."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from scheduler.messages import Ready, Stats
+from server.prompt.language import ModelText
 
 _SECONDS = [base * 10.0**power for power in range(-3, 3) for base in (1, 2, 3, 5, 7.5)]
 
 
 class Metrics(Collector):
-    def __init__(self, model: Ready, stats: Callable[[], Stats]) -> None:
+    def __init__(self, model: Ready, text: ModelText, stats: Callable[[], Stats]) -> None:
         self._model = model
+        self._text = text
         self._stats = stats
         self.registry = CollectorRegistry()
         self.registry.register(self)
@@ -27,6 +29,7 @@ class Metrics(Collector):
             )
 
         self.requests = counter("requests", "Requests, by how they ended.", "outcome")
+        self.refusals = counter("refusals", "Requests that were refused.", "reason")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished requests.")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens found in the prefix cache.")
         self.generated_tokens = counter("generated_tokens", "Tokens generated.")
@@ -41,7 +44,9 @@ class Metrics(Collector):
         stats, model = self._stats(), self._model
         for name, about, value in (
             ("requests_waiting", "Sequences in the queue.", stats.waiting),
-            ("requests_running", "Sequences in the batch.", stats.running),
+            ("requests_running", "Sequences in the batch.", sum(stats.running.values())),
+            ("prefill_tokens", "Tokens of the prompts being computed.", stats.prefill_tokens),
+            ("prefill_tokens_computed", "How many of those are done.", stats.prefill_computed),
             (
                 "kv_cache_usage_ratio",
                 "Share of KV pages in use.",
@@ -67,8 +72,21 @@ class Metrics(Collector):
             "block_size": model.page_size,
             "num_gpu_blocks": model.cache_tokens // model.page_size,
         }
-        info = GaugeMetricFamily(
-            "reins_cache_config_info", "The KV pool's size.", labels=list(sizes)
-        )
-        info.add_metric(list(map(str, sizes.values())), 1)
-        yield info
+        yield _info("cache_config", "The KV pool's size.", sizes)
+        serving = {
+            "device": model.device,
+            "dtype": model.dtype,
+            "path": model.path,
+            "graphs": str(model.graphs).lower(),
+            "format": self._text.language.format.name,
+            "thinks": self._text.thinks,
+            "max_model_len": model.max_length,
+            "context_cut_by_memory": str(model.max_length < model.uncut_length).lower(),
+        }
+        yield _info("model", "How the model is served.", serving)
+
+
+def _info(name: str, about: str, labels: Mapping[str, object]) -> Metric:
+    info = GaugeMetricFamily(f"reins_{name}_info", about, labels=list(labels))
+    info.add_metric(list(map(str, labels.values())), 1)
+    return info

@@ -1,11 +1,23 @@
 """The fields that every dialect shares. Their descriptions are what /docs shows."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_validator,
+)
 
+from parsers.cancellation import checkpoint
 from scheduler.messages import Mode
 from server import limits
+
+T = TypeVar("T")
+# Without this, a list of half a million wrong items would be worth as many errors.
+ListOf = Annotated[list[T], Field(fail_fast=True)]
 
 
 class Wire(BaseModel):
@@ -16,6 +28,7 @@ class Wire(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, data: Any) -> Any:
+        checkpoint()
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
 
@@ -24,7 +37,7 @@ def listed(value: Any) -> Any:
 
 
 Stops = Annotated[
-    list[Annotated[str, Field(max_length=limits.STOP_LENGTH)]],
+    ListOf[Annotated[str, Field(max_length=limits.STOP_LENGTH)]],
     Field(max_length=limits.STOPS),
     BeforeValidator(listed, json_schema_input_type=list[str] | str),
 ]
@@ -64,10 +77,10 @@ class Options(Wire):
         validation_alias=AliasChoices("repetition_penalty", "repeat_penalty"),
         description="Divides the logits of tokens in the prompt or the reply so far.",
     )
-    logit_bias: dict[int, Bias] = Field({}, max_length=limits.LOGIT_BIASES)
+    logit_bias: dict[int, Bias] = Field({}, max_length=limits.LOGIT_BIASES, fail_fast=True)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Stops = []
-    stop_token_ids: list[int] = Field(
+    stop_token_ids: ListOf[int] = Field(
         [], max_length=limits.LOGIT_BIASES, description="Tokens that end the reply, unshown."
     )
     min_tokens: int = Field(0, ge=0, description="The reply cannot end before this many tokens.")
@@ -90,7 +103,7 @@ class Options(Wire):
     loop_bias: float | None = Field(
         None, ge=0, le=100, description="How far a tool loop lowers the logit of a call's opener."
     )
-    polling_tools: list[str] = Field(
+    polling_tools: ListOf[str] = Field(
         [],
         max_length=limits.TOOLS,
         description="Tools whose unchanged results mean waiting, not a loop.",

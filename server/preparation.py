@@ -1,8 +1,13 @@
 """Makes engine requests of a conversation or a plain prompt. Slow enough for a thread."""
 
+import hashlib
 import secrets
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from threading import Lock
 from typing import Any, NamedTuple
+
+from cachetools import LRUCache, cached
 
 from parsers.grammar.frames import Demands
 from parsers.grammar.reply import ReplyGrammar, reply_grammar
@@ -11,8 +16,9 @@ from parsers.schemas import Answer, AnswerSchemaError, SchemaError
 from parsers.shapes import PLAIN_TEXT, Format
 from parsers.transitions import Phase
 from scheduler.messages import Mode, Ready, Reins, Request, Sampling
+from server import limits
 from server.conversation import Adjustment, Conversation
-from server.errors import ApiError, too_long
+from server.errors import ApiError, invalid_schema, too_long
 from server.loops import find_loop
 from server.options import Options
 from server.prompt.call_ids import CallIds
@@ -24,6 +30,7 @@ SAMPLING_FIELDS = (
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "stop_token_ids"),
 )
 MOST_LISTED = 20  # relaxations of one tool's schema
+CACHED_GRAMMAR_BYTES = 32 << 20  # of their text; the schemas beside it take several times that
 
 
 class Prepared(NamedTuple):
@@ -42,6 +49,10 @@ class Asked(NamedTuple):
     logprobs: int | None = None
     prediction: str = ""
 
+    @property
+    def tenant(self) -> str:
+        return f"{self.owner}:{self.options.cache_salt}"
+
 
 class Preparer:
     def __init__(self, text: ModelText, model: Ready, settings: Settings) -> None:
@@ -54,15 +65,18 @@ class Preparer:
         self._format = self._markers.seal(text.language.format)
         ends = text.language.ends | text.language.turn_ends
         self._special = {i for i, token in added.items() if token.special} - ends
+        # An agent sends the same tools with every turn.
+        grammars = LRUCache[bytes, ReplyGrammar](CACHED_GRAMMAR_BYTES, _grammar_size)
+        self._cached_grammar = cached(grammars, _grammar_key, Lock())(self._new_grammar)
 
     def chat(self, conversation: Conversation, asked: Asked) -> Prepared:
         conversation.check()
         variables = asked.options.chat_template_kwargs
-        prompt = self.renderer.prompt(conversation, variables, self._model.max_length)
+        prompt = self.renderer.prompt(conversation, variables, self._model.max_length, asked.tenant)
         must_call = conversation.choice.mode == "required"
         parallel = conversation.parallel and not conversation.choice.single
         demands = Demands(conversation.callable_tools, must_call, parallel, conversation.answer)
-        grammar = self._grammar(self._format, prompt.phase, demands)
+        grammar = self._grammar(self._format, prompt.phase, demands, asked)
         requests = self._requests(
             prompt.tokens,
             asked,
@@ -81,16 +95,27 @@ class Preparer:
         ]
         past = (call.id for message in conversation.messages for call in message.calls)
         call_ids = CallIds(self.renderer.format, past)
-        return Prepared(requests, call_ids, conversation.placeholders + relaxed)
+        adjustments = (conversation.placeholders + relaxed)[: limits.ADJUSTMENTS]
+        return Prepared(requests, call_ids, adjustments)
+
+    def chunks(self, conversation: Conversation, asked: Asked) -> Iterator[Sequence[int]]:
+        """The prompt's tokens, in runs. They need not fit the context."""
+        conversation.check()
+        text = self.renderer.text(conversation, asked.options.chat_template_kwargs)
+        return (ids for ids, _ in self.renderer.tokenizer.chunks(text, False, asked.tenant))
 
     def completion(
         self, prompts: list[str | list[int]], answer: Answer | None, asked: Asked, scored: bool
     ) -> Prepared:
         limit, requests = self._model.max_length, []
-        grammar = self._grammar(PLAIN_TEXT, Phase.CONTENT, Demands(answer=answer))
+        grammar = self._grammar(
+            PLAIN_TEXT, Phase.CONTENT, Demands(answer=answer), asked, len(prompts)
+        )
         for prompt in prompts:
             if isinstance(prompt, str):
-                prompt = self.renderer.tokenizer.encode(prompt, limit, add_special_tokens=True)
+                prompt = self.renderer.tokenizer.encode(
+                    prompt, limit, add_special_tokens=True, tenant=asked.tenant
+                )
             if not prompt:
                 raise ApiError("`prompt` is empty.", "prompt")
             if len(prompt) >= limit:
@@ -105,21 +130,35 @@ class Preparer:
             )
         return Prepared(requests, CallIds(PLAIN_TEXT, ()), [])
 
-    def _grammar(self, format: Format, phase: Phase, demands: Demands) -> ReplyGrammar | None:
+    def _grammar(
+        self, format: Format, phase: Phase, demands: Demands, asked: Asked, prompts: int = 1
+    ) -> ReplyGrammar | None:
         if not demands.tools and not demands.answer:
             return None
+        grammar = self._cached_grammar(format, phase, demands, asked.tenant)
+        if (choices := asked.choices * prompts) > max(
+            1, limits.GRAMMAR_BYTES // len(grammar.source)
+        ):
+            raise ApiError(
+                f"These schemas make a grammar of {len(grammar.source)} bytes. That times `n` "
+                f"({choices}) may be {limits.GRAMMAR_BYTES} at most.",
+                "n",
+            )
+        return grammar
+
+    def _new_grammar(self, format: Format, phase: Phase, demands: Demands, _: str) -> ReplyGrammar:
         try:
             return reply_grammar(format, self._markers, self._special, phase, demands)
         except SchemaError as error:
             answer = demands.answer if isinstance(error, AnswerSchemaError) else None
-            raise ApiError(str(error), answer.field if answer else "tools") from error
+            raise invalid_schema(str(error), answer.field if answer else "tools", error) from error
 
     def check_tokens(self, tokens: Any, field: str) -> None:
         size = self._model.vocab_size
-        if outside := [token for token in tokens if not 0 <= token < size]:
-            raise ApiError(
-                f"`{field}` has token {outside[0]}, but ids run from 0 to {size - 1}.", field
-            )
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < size:
+                message = f"`{field}` has token {token}, but ids run from 0 to {size - 1}."
+                raise ApiError(message, field)
 
     def _reins(self, conversation: Conversation, options: Options) -> Reins:
         mode = options.steering or self._settings.steering
@@ -147,16 +186,25 @@ class Preparer:
         room = self._model.max_length - len(prompt)
         sampling = Sampling(min(chosen.pop("max_tokens", room), room), **chosen)
         seed = secrets.randbits(63) if options.seed is None else options.seed
-        predicted = asked.prediction[: 16 * sampling.max_tokens]
+        predicted = asked.prediction[: min(16 * sampling.max_tokens, limits.UNBROKEN_CHARACTERS)]
         request = Request(
             0,
             prompt,
             sampling,
             stops=tuple(options.stop),
             logprobs=asked.logprobs,
-            tenant=f"{asked.owner}:{options.cache_salt}",
-            prediction=self.renderer.tokenizer.encode(predicted, None) if predicted else [],
+            tenant=asked.tenant,
+            owner=asked.owner,
+            prediction=self.renderer.tokenizer.encode(predicted, None, tenant=asked.tenant),
             **fields,
         )
         seeds = (seed + (choice << 65) for choice in range(asked.choices))
         return [replace(request, sampling=replace(sampling, seed=own)) for own in seeds]
+
+
+def _grammar_key(format: Format, phase: Phase, demands: Demands, tenant: str) -> bytes:
+    return hashlib.sha256(repr((format.name, phase, demands, tenant)).encode()).digest()
+
+
+def _grammar_size(grammar: ReplyGrammar) -> int:
+    return len(grammar.source) + len(repr(grammar.schemas)) + len(repr(grammar.relaxations))

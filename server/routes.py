@@ -1,7 +1,7 @@
-"""Every route."""
+"""Every route. Those that take a body are plain functions, which `posts.py` runs in a thread."""
 
-import asyncio
 import time
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Annotated
 
@@ -9,21 +9,24 @@ from fastapi import APIRouter, Body, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import Discriminator, Field, StrictInt, Tag
 
-from server.bodies import JsonResponse, JsonRoute
-from server.conversation import Conversation
+from parsers.cancellation import checkpoint
 from server.dialects.chat_reply import ChatWriter
 from server.dialects.chat_request import ChatRequest
 from server.dialects.completions import CompletionRequest, CompletionWriter
 from server.dialects.messages_reply import MessagesWriter
 from server.dialects.messages_request import MessagesRequest
 from server.dialects.responses_reply import ResponsesWriter
-from server.dialects.responses_request import ResponsesRequest, as_messages
+from server.dialects.responses_request import Item, ResponsesRequest, as_messages
+from server.dialects.responses_store import History
 from server.dialects.writer import Json
 from server.errors import ApiError
-from server.options import Options, Wire
+from server.options import ListOf, Wire
+from server.posts import Generate, JsonRoute
+from server.replies import encode, json_response
 from server.service import Service
 
 router = APIRouter(route_class=JsonRoute)
+post = partial(router.post, response_model=None)
 STARTED = int(time.time())
 NOTES = """
 Besides the standard fields, a reply has `interventions` (what steering did: `kind`, `reason`,
@@ -37,31 +40,44 @@ def _service(http: Request) -> Service:
     return service
 
 
-@router.post("/v1/chat/completions", description=f"{NOTES} A thought is in `reasoning`.")
-async def chat_completions(body: ChatRequest, http: Request) -> Response:
+@router.get("/")
+async def about(http: Request) -> Json:
+    return {
+        "name": "Reins",
+        "description": "An OpenAI-compatible inference server for agents.",
+        "version": http.app.version,
+        "model": _service(http).name,
+        "base_url": f"{http.base_url}v1",
+        "docs": f"{http.base_url}docs",
+    }
+
+
+@post("/v1/chat/completions", description=f"{NOTES} A thought is in `reasoning`.")
+def chat_completions(body: ChatRequest, http: Request) -> Generate:
     service = _service(http)
-    prepared = await service.prepare(body.conversation(), body.asked(http.state.owner))
-    return await service.reply(http, ChatWriter(service.name, prepared, body), body.stream)
+    prepared = service.preparer.chat(body.conversation(), body.asked(http.state.owner))
+    return Generate(ChatWriter(service.name, prepared, body), body.stream)
 
 
-@router.post("/v1/responses", description=f"{NOTES} Hosted tools are listed in `ignored_tools`.")
-async def responses(body: ResponsesRequest, http: Request) -> Response:
+@post("/v1/responses", description=f"{NOTES} Hosted tools are listed in `ignored_tools`.")
+def responses(body: ResponsesRequest, http: Request) -> Generate:
     service, owner = _service(http), http.state.owner
     store = service.responses
-    history = store.history(owner, body.previous_response_id) if body.previous_response_id else []
-    history = history + as_messages(
-        [store.item(owner, i.id) if i.is_reference else i for i in body.input]
-    )
-    prepared = await service.prepare(body.conversation(history), body.asked(owner))
+
+    def resolved(item: Item) -> Item:
+        checkpoint()
+        return store.item(owner, item.id) if item.is_reference else item
+
+    earlier = store.history(owner, body.previous_response_id) if body.previous_response_id else None
+    history = History(as_messages(list(map(resolved, body.input))), earlier)
+    prepared = service.preparer.chat(body.conversation(history.all_messages()), body.asked(owner))
     keep = partial(store.keep, owner, history) if body.store else lambda _: None
-    return await service.reply(
-        http, ResponsesWriter(service.name, prepared, body, keep), body.stream
-    )
+    return Generate(ResponsesWriter(service.name, prepared, body, keep), body.stream)
 
 
 @router.get("/v1/responses/{response_id}")
-async def retrieve_response(response_id: str, http: Request) -> Json:
-    return _service(http).responses.response(http.state.owner, response_id)
+async def retrieve_response(response_id: str, http: Request) -> Response:
+    return json_response(_service(http).responses.response(http.state.owner, response_id))
 
 
 @router.delete("/v1/responses/{response_id}")
@@ -70,29 +86,26 @@ async def delete_response(response_id: str, http: Request) -> Json:
     return {"id": response_id, "object": "response", "deleted": True}
 
 
-@router.post("/v1/messages", description=f"{NOTES} Hosted tools are listed in `ignored_tools`.")
-async def messages(body: MessagesRequest, http: Request) -> Response:
+@post("/v1/messages", description=f"{NOTES} Hosted tools are listed in `ignored_tools`.")
+def messages(body: MessagesRequest, http: Request) -> Generate:
     service = _service(http)
-    prepared = await service.prepare(body.conversation(), body.asked(http.state.owner))
-    writer = MessagesWriter(service.name, prepared, body.ignored_tools)
-    return await service.reply(http, writer, body.stream)
+    prepared = service.preparer.chat(body.conversation(), body.asked(http.state.owner))
+    return Generate(MessagesWriter(service.name, prepared, body.ignored_tools), body.stream)
 
 
-@router.post("/v1/messages/count_tokens")
-async def count_tokens(body: MessagesRequest, http: Request) -> Json:
-    return {"input_tokens": len(await _prompt(_service(http), body.conversation(), body))}
+@post("/v1/messages/count_tokens")
+def count_tokens(body: MessagesRequest, http: Request) -> Response:
+    chunks = _service(http).preparer.chunks(body.conversation(), body.asked(http.state.owner))
+    return json_response(encode({"input_tokens": sum(map(len, chunks))}))
 
 
-@router.post("/v1/completions")
-async def completions(body: CompletionRequest, http: Request) -> Response:
+@post("/v1/completions")
+def completions(body: CompletionRequest, http: Request) -> Generate:
     service, asked = _service(http), body.asked(http.state.owner)
     scored = body.echo and body.logprobs is not None
-    preparer = service.preparer
-    prepared = await asyncio.to_thread(
-        preparer.completion, body.prompt, body.answer(), asked, scored
-    )
-    writer = CompletionWriter(service.name, prepared, body, preparer.renderer.tokenizer.decode)
-    return await service.reply(http, writer, body.stream)
+    prepared = service.preparer.completion(body.prompt, body.answer(), asked, scored)
+    decode = service.preparer.renderer.tokenizer.decode
+    return Generate(CompletionWriter(service.name, prepared, body, decode), body.stream)
 
 
 class TextToTokenize(Wire):
@@ -101,7 +114,7 @@ class TextToTokenize(Wire):
 
 
 class Tokens(Wire):
-    tokens: list[StrictInt]
+    tokens: ListOf[StrictInt]
 
 
 Tokenizable = Annotated[
@@ -111,36 +124,27 @@ Tokenizable = Annotated[
 ]
 
 
-@router.post("/tokenize", description="Takes a `prompt`, or a whole chat request.")
-async def tokenize(body: Tokenizable, http: Request) -> Response:
-    service = _service(http)
+@post("/tokenize", description="Takes a `prompt`, or a whole chat request.")
+def tokenize(body: Tokenizable, http: Request) -> Response:
+    service, owner = _service(http), http.state.owner
+    chunks: Iterable[Sequence[int]]
     if isinstance(body, ChatRequest):
-        tokens = await _prompt(service, body.conversation(), body)
+        chunks = service.preparer.chunks(body.conversation(), body.asked(owner))
     else:
-        encode = service.preparer.renderer.tokenizer.encode
-        tokens = await service.tokenize(
-            partial(encode, body.prompt, None, add_special_tokens=body.add_special_tokens)
-        )
-    return JsonResponse(
-        {"tokens": tokens, "count": len(tokens), "max_model_len": service.model.max_length}
-    )
+        tokenizer = service.preparer.renderer.tokenizer
+        chunks = (ids for ids, _ in tokenizer.chunks(body.prompt, body.add_special_tokens, owner))
+    # Millions of tokens as one list would take gigabytes, and hold the GIL for seconds.
+    runs = [(",".join(map(str, ids)).encode(), len(ids)) for ids in chunks if ids]
+    tokens, count = b",".join(text for text, _ in runs), sum(length for _, length in runs)
+    reply = b'{"tokens":[%s],"count":%d,"max_model_len":%d}'
+    return json_response(reply % (tokens, count, service.model.max_length))
 
 
-@router.post("/detokenize")
-async def detokenize(body: Tokens, http: Request) -> Json:
+@post("/detokenize")
+def detokenize(body: Tokens, http: Request) -> Response:
     preparer = _service(http).preparer
     preparer.check_tokens(body.tokens, "tokens")
-    return {"prompt": await asyncio.to_thread(preparer.renderer.tokenizer.decode, body.tokens)}
-
-
-async def _prompt(service: Service, conversation: Conversation, options: Options) -> list[int]:
-    def render() -> list[int]:
-        conversation.check()
-        return service.preparer.renderer.prompt(
-            conversation, options.chat_template_kwargs, None
-        ).tokens
-
-    return await service.tokenize(render)
+    return json_response(encode({"prompt": preparer.renderer.tokenizer.decode(body.tokens)}))
 
 
 @router.get("/v1/models")
@@ -179,7 +183,7 @@ async def loads(http: Request) -> Json:
     stats, capacity = _service(http).engine.stats, _service(http).model.cache_tokens
     load = {
         "dp_rank": 0,
-        "num_running_reqs": stats.running,
+        "num_running_reqs": sum(stats.running.values()),
         "num_waiting_reqs": stats.waiting,
         "num_used_tokens": stats.used_tokens,
         "max_total_num_tokens": capacity,

@@ -5,7 +5,6 @@ import logging
 import time
 from collections import deque
 from collections.abc import AsyncIterator
-from functools import partial
 from typing import Any
 
 from parsers.events import CallEnd, Rejected
@@ -16,6 +15,8 @@ from server.errors import ApiError
 from server.metrics import Metrics
 
 log = logging.getLogger("reins")
+
+NOTICE_SECONDS = 1  # without a first token, after which the log says that a request has arrived
 
 
 class Run:
@@ -40,7 +41,8 @@ class Run:
         self._first_token: float | None = None
         self._tokens = 0
         self._finishes: list[Finish] = []
-        self._ids = [engine.submit(r, partial(self._hear, i)) for i, r in enumerate(requests)]
+        self._ids = engine.submit(requests, self._hear)
+        self._notice = asyncio.get_running_loop().call_later(NOTICE_SECONDS, self._log_waiting)
 
     async def accepted(self) -> None:
         """Raises if the engine refuses a sequence, so that the client gets a status for it."""
@@ -70,6 +72,7 @@ class Run:
     def close(self) -> None:
         """Must be called once, however the request ends."""
         self._abort()
+        self._notice.cancel()
         done = len(self._finishes) == len(self._ids)
         outcome = "error" if self._error else self._finishes[0].reason if done else "disconnected"
         self._metrics.requests.labels(outcome).inc()
@@ -85,13 +88,18 @@ class Run:
         }
         log.info("request", extra={"fields": line})
 
+    def _log_waiting(self) -> None:
+        if self._first_token is None:
+            fields = {"id": self._name, "prompt_tokens": len(self._requests[0].prompt)}
+            log.info("arrived; waiting for its prefill", extra={"fields": fields})
+
     def _abort(self) -> None:
         for request_id in self._ids:
             self._engine.abort(request_id)
 
     def _hear(self, choice: int, update: Update) -> None:
         if isinstance(update.end, Failure):
-            self._error = ApiError(update.end.message, status=update.end.status)
+            self._error = _as_error(update.end)
         elif len(self._unsent) > limits.UNSENT_UPDATES * len(self._ids):
             self._error = ApiError("The client is not reading its stream.", status=408)
         elif choice in self._accepted:
@@ -129,3 +137,8 @@ class Run:
                 metrics.interventions.labels(
                     intervention.kind, str(intervention.enforced).lower()
                 ).inc()
+
+
+def _as_error(failure: Failure) -> ApiError:
+    """What follows the colon comes from a library, which may quote the request."""
+    return ApiError(failure.message, status=failure.status, summary=failure.message.split(":")[0])

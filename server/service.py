@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 from sse_starlette import EventSourceResponse
@@ -14,21 +16,24 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from scheduler.client import EngineClient
-from scheduler.messages import Ready
+from scheduler.messages import Ready, Update
 from server import limits
-from server.bodies import JsonResponse
-from server.conversation import Conversation
 from server.dialects.responses_store import ResponseStore
-from server.dialects.writer import Json, Writer
-from server.errors import ApiError
+from server.dialects.writer import Writer
+from server.errors import ApiError, busy
+from server.lanes import Lanes
 from server.metrics import Metrics
-from server.preparation import Asked, Prepared, Preparer
+from server.preparation import Preparer
 from server.prompt.language import ModelText
+from server.replies import encode, json_response
 from server.run import Run
 from server.settings import Settings
+from server.uploads import Uploads
 
 T = TypeVar("T")
 SHUTTING_DOWN = "The server is shutting down."
+MANY_LOGPROBS = 500
+_large_replies = ThreadPoolExecutor(1, "replies")
 log = logging.getLogger("reins")
 
 
@@ -40,48 +45,45 @@ class Service:
         self.model = model
         self.name = settings.names[0]
         self.settings = settings
+        self.uploads = Uploads()
+        self.lanes = Lanes()
         self.preparer = Preparer(text, model, settings)
-        self.metrics = Metrics(model, lambda: engine.stats)
+        self.metrics = Metrics(model, text, lambda: engine.stats)
         self.responses = ResponseStore(limits.STORED_RESPONSE_BYTES)
         self.draining = False
-        self._tokenizing = asyncio.Lock()
 
     @property
     def unavailable(self) -> str | None:
         return self.engine.fault or (SHUTTING_DOWN if self.draining else None)
 
-    async def prepare(self, conversation: Conversation, asked: Asked) -> Prepared:
-        self._check_room(asked.choices)
-        return await asyncio.to_thread(self.preparer.chat, conversation, asked)
-
-    async def tokenize(self, job: Callable[[], list[int]]) -> list[int]:
-        """One at a time, since a text that need not fit the context can take much memory."""
-        async with self._tokenizing:
-            return await asyncio.to_thread(job)
+    def refused(self, error: ApiError, route: str | None = None) -> None:
+        self.metrics.refusals.labels(error.reason).inc()
+        fields = {"status": error.status_code, "reason": error.reason, "route": route}
+        log.info("refused", extra={"fields": fields | {"detail": error.summary}})
 
     async def reply(self, http: HttpRequest, writer: Writer, stream: bool) -> Response:
         requests = [choice.request for choice in writer.choices]
-        self._check_room(len(requests))
+        self._check_room(http.state.owner, len(requests))
         run = Run(writer.id, requests, self.engine, self.metrics, http.state.arrived)
         headers = {"x-request-id": writer.id}
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(run.close)
             if not stream:
-                return JsonResponse(
-                    await _while_connected(http, _whole(run, writer)), headers=headers
-                )
+                return json_response(await while_connected(http, _whole(run, writer)), 200, headers)
             # Headers leave before the first event, so a refusal must be known by now.
-            await _while_connected(http, run.accepted())
+            await while_connected(http, run.accepted())
             events = _events(run, writer, self.settings.keep_alive_seconds)
             return _Stream(events, headers, self.settings.grace_seconds, cleanup.pop_all().close)
 
-    def _check_room(self, sequences: int) -> None:
+    def _check_room(self, owner: str, sequences: int) -> None:
+        """Each key has a queue of its own, and many choices may not take its last places."""
         if reason := self.unavailable:
             raise ApiError(reason, status=503)
-        queued = self.engine.open_requests - self.engine.stats.running
-        if self.engine.open_requests and queued + sequences > self.settings.max_queue:
-            message = "The queue is full. Try again shortly."
-            raise ApiError(message, status=429, code="queue_full", headers={"Retry-After": "1"})
+        own = sum(request.owner == owner for request in self.engine.open_requests)
+        queued = own - self.engine.stats.running.get(owner, 0)
+        places = self.settings.max_queue
+        if own and queued + sequences > (places if sequences == 1 else places - places // 8):
+            raise busy("The queue is full.")
 
 
 class _Stream(EventSourceResponse):
@@ -113,19 +115,25 @@ class _Stream(EventSourceResponse):
 
 
 async def _events(run: Run, writer: Writer, patience: float) -> AsyncIterator[bytes]:
+    def written(updates: list[tuple[int, Update]]) -> bytes:
+        return writer.encode([chunk for update in updates for chunk in writer.record(*update)])
+
     clock = asyncio.get_running_loop().time
     try:
         yield writer.encode(writer.opening())
         sent = clock()
         async for updates in run.updates(patience):
-            chunks = [chunk for update in updates for chunk in writer.record(*update)]
+            is_last = any(update.end for _, update in updates)
+            events = (
+                await _aside(writer, partial(written, updates)) if is_last else written(updates)
+            )
             unfinished = any(not choice.finish for choice in writer.choices)
-            if not chunks and unfinished and clock() - sent > 0.9 * patience:
-                chunks = [writer.keep_alive()]
-            if chunks:
-                yield writer.encode(chunks)
+            if not events and unfinished and clock() - sent > 0.9 * patience:
+                events = writer.encode([writer.keep_alive()])
+            if events:
+                yield events
                 sent = clock()
-        yield writer.encode(writer.closing(), last=True)
+        yield await _aside(writer, lambda: writer.encode(writer.closing(), last=True))
     except Exception as error:  # a stream that merely stops would pass for an answer
         if not isinstance(error, ApiError):
             log.exception("A stream failed")
@@ -133,14 +141,21 @@ async def _events(run: Run, writer: Writer, patience: float) -> AsyncIterator[by
         yield writer.encode([writer.failure(known)], last=True)
 
 
-async def _whole(run: Run, writer: Writer) -> Json:
+async def _whole(run: Run, writer: Writer) -> bytes:
     async for updates in run.updates():
         for update in updates:
             list(writer.record(*update))
-    return writer.whole()
+    return await _aside(writer, lambda: encode(writer.whole()))
 
 
-async def _while_connected(http: HttpRequest, work: Coroutine[Any, Any, T]) -> T:
+async def _aside(writer: Writer, write: Callable[[], bytes]) -> bytes:
+    """A reply's end may repeat all its logprobs, and many would hold up the event loop."""
+    if sum(len(choice.logprobs) for choice in writer.choices) < MANY_LOGPROBS:
+        return write()
+    return await asyncio.get_running_loop().run_in_executor(_large_replies, write)
+
+
+async def while_connected(http: HttpRequest, work: Coroutine[Any, Any, T]) -> T:
     """The body has been read, so the only message left for the server to give is a disconnect."""
     task, gone = asyncio.ensure_future(work), asyncio.ensure_future(http.receive())
     try:

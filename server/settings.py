@@ -16,3 +16,4 @@ class Settings:
     max_queue: int
     grace_seconds: float
     keep_alive_seconds: float
+    json_logs: bool

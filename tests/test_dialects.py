@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 from server.conversation import Message
-from server.dialects.responses_store import ResponseStore
+from server.dialects.responses_store import History, ResponseStore
 from server.errors import ApiError
 from tests import shared
 from tests.checkpoints import CONFIDENCE
@@ -85,8 +85,8 @@ def test_responses_are_retrieved_and_deleted_and_never_silently_lost(server):
 def test_the_store_is_bounded_by_bytes():
     store = ResponseStore(25_000)
     for number in range(5):
-        store.keep("", [Message("user", "a" * 9000)], {"id": str(number), "output": []})
-    assert len(store.history("", "3")) == 1
+        store.keep("", History([Message("user", "a" * 9000)]), {"id": str(number), "output": []})
+    assert len(store.history("", "3").all_messages()) == 1
     with pytest.raises(ApiError, match="not found"):
         store.history("", "2")
 

@@ -11,6 +11,11 @@ import typer
 from server.cli.common import DEFAULT_URL, ApiKey, Url, fail, fetch
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+HELP = """/clear      forget the conversation
+/think      think before answering, if the model can; /no_think turns that off
+/exit       leave, as Ctrl-D does
+Ctrl-C stops a reply. The arrow keys edit a line and recall earlier ones.
+"""
 
 
 def chat(
@@ -22,20 +27,39 @@ def chat(
     ] = None,
 ) -> None:
     """Talk to a server, and see reasoning, calls and speed. Ctrl-C stops; Ctrl-D leaves."""
-    messages: list[dict[str, Any]] = [{"role": "system", "content": system}] * bool(system)
+    import readline  # noqa: F401  Importing it gives `input` line editing and a history.
+
+    opening = [{"role": "system", "content": system}] if system else []
+    messages: list[dict[str, Any]] = list(opening)
     try:
-        request = {"tools": json.loads(tools.read_bytes()) if tools else None, "messages": messages}
-        _show(
-            f"{json.load(fetch(url, '/v1/models', api_key))['data'][0]['id']} at {url}\n", dim=True
-        )
+        request: dict[str, Any] = {
+            "tools": json.loads(tools.read_bytes()) if tools else None,
+            "messages": messages,
+        }
+        model = json.load(fetch(url, "/v1/models", api_key))["data"][0]["id"]
+        _show(f"{model} at {url}. /help lists the commands.\n", dim=True)
     except (OSError, ValueError) as error:
         fail(error)
     while True:
         kept = len(messages)
         try:
-            messages.append({"role": "user", "content": input("\nyou> ")})
+            print()
+            line = input("you> ")
         except (EOFError, KeyboardInterrupt):
             return
+        match line.strip():
+            case "/exit" | "/quit":
+                return
+            case "/clear":
+                messages[:] = opening
+                continue
+            case "/think" | "/no_think" as switch:
+                request["reasoning_effort"] = "medium" if switch == "/think" else "none"
+                continue
+            case command if re.fullmatch(r"(/[a-z?]*)?", command):
+                _show(HELP if command else "", dim=True)
+                continue
+        messages.append({"role": "user", "content": line})
         try:
             while calls := _reply(url, api_key, request):
                 for call in calls:

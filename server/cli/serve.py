@@ -1,9 +1,12 @@
 """`reins serve`: its flags."""
 
+import logging
 import os
 import re
+import resource
 import signal
 import sys
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -24,8 +27,20 @@ def _size(text: str) -> int:
     return int(float(found[1]) * 1024 ** " kmgt".index((found[2] or " ").lower()))
 
 
+def _tokens(text: str) -> int:
+    """32k is 32,768, as in the names of models."""
+    found = re.fullmatch(r"(?i)\s*(\d[\d_,]*\.?\d*)\s*([km]?)\s*", text)
+    unit = 1024 ** " km".index(found[2].lower() or " ") if found else 0
+    if not found or (count := int(float(re.sub("[_,]", "", found[1])) * unit)) < 2:
+        raise typer.BadParameter("give two tokens or more, such as 4096 or 32k")
+    return count
+
+
 def serve(
     model: Annotated[str, typer.Argument(envvar="REINS_MODEL", help="A hub id or a folder.")],
+    revision: Annotated[
+        str | None, _flag("REVISION", "A hub model's branch, tag or commit.")
+    ] = None,
     host: Annotated[
         str, _flag("HOST", "Beyond loopback, needs --api-key or --allow-no-api-key.")
     ] = "127.0.0.1",
@@ -36,7 +51,10 @@ def serve(
         _flag("DTYPE", "auto is the checkpoint's."),
     ] = "auto",
     max_model_len: Annotated[
-        int | None, _flag("MAX_MODEL_LEN", "Tokens of prompt and reply.", min=2)
+        int | None,
+        _flag(
+            "MAX_MODEL_LEN", "Tokens of prompt and reply, such as 32k.", parser=_tokens, metavar="N"
+        ),
     ] = None,
     kv_cache_memory: Annotated[
         int | None,
@@ -84,7 +102,7 @@ def serve(
         list[str] | None, _flag("ALLOW_ORIGIN", "A web origin that may call, or *.")
     ] = None,
     max_queue: Annotated[
-        int, _flag("MAX_QUEUE", "Waiting sequences; more get a 429.", min=1)
+        int, _flag("MAX_QUEUE", "Waiting sequences of one key; more get a 429.", min=1)
     ] = 512,
     keep_alive: Annotated[
         float, _flag("KEEP_ALIVE", "Seconds between a silent stream's empty events.", min=0.01)
@@ -96,18 +114,20 @@ def serve(
         float, _flag("STALL_TIMEOUT", "Seconds before a silent engine counts as dead.", min=1)
     ] = 60,
     log_format: Annotated[
-        Literal["text", "json"], _flag("LOG_FORMAT", "Of the line for each request.")
+        Literal["text", "json"], _flag("LOG_FORMAT", "Of every line on standard error.")
     ] = "text",
 ) -> None:
     """Serve a model."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # The hub reads it on import.
     import asyncio
 
     from scheduler.client import EngineClient, EngineError
+    from scheduler.logs import configure_logs
     from scheduler.messages import Load, Mode, ModelOptions
     from server.download import locate
     from server.errors import StartError
     from server.listener import bind, is_loopback
-    from server.logs import configure_logs
+    from server.loading import answering
     from server.settings import Settings
 
     keys = _split(api_key)
@@ -127,31 +147,38 @@ def serve(
         max_queue,
         grace_period,
         keep_alive,
+        json_logs=log_format == "json",
     )
-    configure_logs(as_json=log_format == "json")
-    _prepare_process(trust_remote_code)
+    _prepare_process(trust_remote_code, settings.json_logs)
     try:
-        listener = bind(host, port)
-        folder = locate(model, trust_remote_code, weights=not random_weights)
-        options = ModelOptions(
-            folder,
-            device,
-            dtype,
-            max_model_len,
-            kv_cache_memory,
-            threads,
-            bool(quantize),
-            trust_remote_code,
-            random_weights,
-        )
-        with EngineClient(Load(options, drafts), stall_timeout) as engine:
-            # Imported only now, while the engine is importing torch on another core.
-            from server.launch import run
-            from server.prompt.language import read_text
+        with ExitStack() as loading:
+            listener = bind(host, port)
+            loading.enter_context(answering(listener))
+            checkpoint = locate(model, revision, trust_remote_code)
+            options = ModelOptions(
+                checkpoint.folder,
+                device,
+                dtype,
+                max_model_len,
+                kv_cache_memory,
+                threads,
+                bool(quantize),
+                trust_remote_code,
+                random_weights,
+            )
+            with EngineClient(Load(options, drafts, settings.json_logs), stall_timeout) as engine:
+                # Imported only now, while the engine is importing torch on another core.
+                from server.launch import run
+                from server.prompt.language import read_text
 
-            text = read_text(folder, format, chat_template, trust_remote_code)
-            raise typer.Exit(asyncio.run(run(engine, text, listener, settings)))
+                configure_logs(settings.json_logs)
+                text = read_text(checkpoint.folder, format, chat_template, trust_remote_code)
+                life = run(engine, checkpoint, text, listener, settings, on_ready=loading.close)
+                raise typer.Exit(asyncio.run(life))
     except (StartError, EngineError) as error:
+        if settings.json_logs:
+            logging.getLogger("reins").error("%s", error)
+            raise typer.Exit(1) from error
         fail(error)
 
 
@@ -170,10 +197,20 @@ def _names(model: str) -> tuple[str, ...]:
     )
 
 
-def _prepare_process(remote_code: bool) -> None:
+def _prepare_process(remote_code: bool, json_logs: bool) -> None:
+    from huggingface_hub.utils import disable_progress_bars
+
+    from scheduler.logs import configure_logs
+
+    configure_logs(json_logs)
+    if json_logs or not sys.stderr.isatty():
+        disable_progress_bars()
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, lambda *_: sys.exit(0))
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # Each connection is a file, and the usual soft limit is 1,024 of them, or 256 on macOS.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if not remote_code:

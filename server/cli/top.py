@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter, deque
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -9,6 +10,7 @@ import typer
 from server.cli.common import DEFAULT_URL, ApiKey, Url, fail, fetch
 
 WINDOW_SECONDS = 10
+STARTED = ("generated_tokens_created",)  # when the server made that counter
 Samples = Counter[tuple[str, ...]]  # by name, without "reins_", and label values
 
 
@@ -19,20 +21,30 @@ def top(
     once: Annotated[bool, typer.Option("--once", help="Print one view and leave.")] = False,
 ) -> None:
     """Watch a server's load, speed and steering."""
+    from http.client import HTTPException
+
     from rich.live import Live
+    from rich.text import Text
 
     try:
         readings = deque([_read(url, api_key)], maxlen=int(WINDOW_SECONDS / interval) + 2)
-        with Live(auto_refresh=False) as live:
-            while not (once and len(readings) > 1):
-                time.sleep(interval)
-                readings.append(_read(url, api_key))
-                (then, old), (now, new) = readings[0], readings[-1]
-                live.update(_view(url, new, new - old, now - then), refresh=True)
     except OSError as error:
         fail(error)
-    except KeyboardInterrupt:
-        return
+    with suppress(KeyboardInterrupt), Live(auto_refresh=False) as live:
+        while not (once and len(readings) > 1):
+            time.sleep(interval)
+            try:
+                now, new = _read(url, api_key)
+            except (OSError, HTTPException) as error:
+                if once:
+                    fail(error)
+                live.update(Text(f"Waiting for the server. {error}"), refresh=True)
+                continue
+            if readings[-1][1][STARTED] != new[STARTED]:  # Its counters have begun again.
+                readings.clear()
+            readings.append((now, new))
+            then, old = readings[0]
+            live.update(_view(url, new, new - old, max(now - then, interval)), refresh=True)
 
 
 def _read(url: str, api_key: str) -> tuple[float, Samples]:
@@ -62,7 +74,10 @@ def _view(url: str, total: Samples, recent: Samples, seconds: float) -> Any:
         "running / waiting", f"{total['requests_running',]:.0f} / {total['requests_waiting',]:.0f}"
     )
     used = total["kv_cache_usage_ratio",]
-    table.add_row("KV cache in use", f"{'█' * round(20 * used):░<20} {used:.0%}")
+    table.add_row("KV cache in use", _bar(used))
+    if prompts := total["prefill_tokens",]:
+        done = total["prefill_tokens_computed",]
+        table.add_row("prefill", _bar(done / prompts), f"{done:,.0f} of {prompts:,.0f} tokens")
     for label, name in (
         ("tokens generated", "generated_tokens"),
         ("prompt tokens", "prompt_tokens"),
@@ -84,6 +99,7 @@ def _view(url: str, total: Samples, recent: Samples, seconds: float) -> Any:
     for key in sorted(total):
         if key[0] in (
             "requests_total",
+            "refusals_total",
             "tool_calls_total",
             "interventions_total",
             "preemptions_total",
@@ -92,6 +108,10 @@ def _view(url: str, total: Samples, recent: Samples, seconds: float) -> Any:
             label += " (observed)" * (key[1:2] == ("false",))
             table.add_row(Text(label), f"{recent[key]:,.0f}", f"{total[key]:,.0f}")
     return table
+
+
+def _bar(share: float) -> str:
+    return f"{'█' * round(20 * share):░<20} {share:.0%}"
 
 
 def _latency(samples: Samples, name: str) -> str:

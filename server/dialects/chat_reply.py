@@ -32,7 +32,9 @@ class ChatWriter(Writer):
 
     def __init__(self, model: str, prepared: Prepared, body: ChatRequest) -> None:
         super().__init__(model, prepared)
-        self._body = body
+        # The body is not kept, since a large one takes much memory for as long as the reply.
+        self._legacy = body.legacy
+        self._include_usage = body.stream_options.include_usage
         self._custom_tools = body.custom_tools
         self._custom_calls: dict[int, Call] = {}  # by choice: the one being written
 
@@ -55,7 +57,7 @@ class ChatWriter(Writer):
         )
 
     def closing(self) -> Iterator[Json]:
-        if self._body.stream_options.include_usage:
+        if self._include_usage:
             totals = {"choices": [], "usage": usage(self.choices, len(self.choices))}
             yield self._head("chat.completion.chunk") | totals | self._notes()
 
@@ -99,7 +101,7 @@ class ChatWriter(Writer):
 
     def _reason(self, choice: Choice) -> str:
         reason = choice.ending.reason
-        return "function_call" if self._body.legacy and reason == "tool_calls" else reason
+        return "function_call" if self._legacy and reason == "tool_calls" else reason
 
     def _delta(self, choice: int, event: Event) -> Json | None:
         """A custom tool's call goes in one piece, since its input must be decoded from JSON."""
@@ -124,7 +126,7 @@ class ChatWriter(Writer):
                 call = {"index": index, "function": {"arguments": text}}
             case _:
                 return None
-        return {"function_call": call["function"]} if self._body.legacy else {"tool_calls": [call]}
+        return {"function_call": call["function"]} if self._legacy else {"tool_calls": [call]}
 
     def _call(self, index: int, name: str, arguments: str) -> Json:
         call_id = self.call_ids.new(name, index)
@@ -145,8 +147,6 @@ class ChatWriter(Writer):
             message["reasoning"] = turn.reasoning
         if calls := [self._call(i, call.name, call.arguments) for i, call in enumerate(turn.calls)]:
             message |= (
-                {"function_call": calls[0]["function"]}
-                if self._body.legacy
-                else {"tool_calls": calls}
+                {"function_call": calls[0]["function"]} if self._legacy else {"tool_calls": calls}
             )
         return message

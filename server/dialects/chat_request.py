@@ -11,7 +11,7 @@ from server.dialects.constraints import Constrained
 from server.dialects.content import Parts, placeholder, read_parts, result_parts
 from server.dialects.parts import AsText, Effort, Function, custom_arguments, custom_tool
 from server.errors import ApiError, unsupported
-from server.options import TokenLimit, Wire
+from server.options import ListOf, TokenLimit, Wire
 from server.preparation import Asked
 
 _ROLES: dict[str, Role] = {"developer": "system", "function": "tool"}
@@ -48,7 +48,7 @@ class ChatMessage(Wire):
     reasoning: AsText = Field("", description="An earlier reply's thought.")
     reasoning_content: AsText = Field("", description="The same as `reasoning`.")
     refusal: str = ""
-    tool_calls: list[ToolCall] = []
+    tool_calls: ListOf[ToolCall] = []
     function_call: CalledFunction | None = None
     tool_call_id: AsText = ""
     name: str = ""
@@ -100,7 +100,7 @@ class ChatTool(Custom):
 
 class AllowedTools(Wire):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[ChatTool]
+    tools: ListOf[ChatTool]
 
 
 class NamedChoice(Wire):
@@ -118,10 +118,10 @@ class Prediction(Wire):
 
 
 class ChatRequest(Constrained):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES)
-    tools: list[ChatTool] = Field([], max_length=limits.TOOLS)
+    messages: ListOf[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES)
+    tools: ListOf[ChatTool] = Field([], max_length=limits.TOOLS)
     tool_choice: Literal["auto", "none", "required"] | NamedChoice | None = None
-    functions: list[Function] = Field([], max_length=limits.TOOLS)
+    functions: ListOf[Function] = Field([], max_length=limits.TOOLS)
     function_call: Literal["auto", "none"] | CalledFunction = "auto"
     parallel_tool_calls: bool = True
     max_tokens: TokenLimit = None
@@ -132,7 +132,7 @@ class ChatRequest(Constrained):
     stream_options: StreamOptions = StreamOptions()
     reasoning_effort: Effort | Annotated[float, Field(ge=0, lt=1)] | None = None
     prediction: Prediction = Prediction()
-    modalities: list[str] = []
+    modalities: ListOf[str] = []
     audio: Any = None
     web_search_options: Any = None
     continue_final_message: bool = Field(False, description="Go on writing the last message.")

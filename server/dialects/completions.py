@@ -14,7 +14,7 @@ from server.dialects.chat_request import StreamOptions
 from server.dialects.constraints import Constrained
 from server.dialects.writer import Json, Writer, token_text
 from server.errors import ApiError, unsupported
-from server.options import TokenLimitOrZero
+from server.options import ListOf, TokenLimitOrZero
 from server.preparation import Asked, Prepared
 
 
@@ -23,12 +23,12 @@ def _as_batch(prompt: Any) -> Any:
     return prompt if is_batch else [prompt]
 
 
-_Prompt = str | list[StrictInt]
+_Prompt = str | ListOf[StrictInt]
 
 
 class CompletionRequest(Constrained):
     prompt: Annotated[
-        list[_Prompt], BeforeValidator(_as_batch, json_schema_input_type=_Prompt | list[_Prompt])
+        ListOf[_Prompt], BeforeValidator(_as_batch, json_schema_input_type=_Prompt | list[_Prompt])
     ]
     max_tokens: TokenLimitOrZero = 16
     n: int = Field(1, ge=1)

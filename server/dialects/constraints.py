@@ -8,10 +8,10 @@ from pydantic import Field
 from parsers.schemas import ANY_OBJECT, Answer
 from server import bodies
 from server.errors import ApiError, unsupported
-from server.options import Options, Wire
+from server.options import ListOf, Options, Wire
 
 SchemaOrText = dict[str, Any] | str
-Choices = Annotated[list[str], Field(min_length=1)]
+Choices = Annotated[ListOf[str], Field(min_length=1)]
 Refused = Annotated[Any, Field(description="Cannot be honoured, so it is a 400.")]
 _GRAMMAR = "a grammar (use `response_format`, `guided_regex` or `guided_choice`)"
 _REFUSED = {

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import BeforeValidator, TypeAdapter, ValidationError, model_validator
 
 from server.conversation import Omission, as_json
-from server.options import Wire
+from server.options import ListOf, Wire
 
 THOUGHTS = ("thinking", "reasoning", "redacted_thinking")  # types of part
 _TEXTS = ("text", "input_text", "output_text", "refusal")
@@ -57,7 +57,7 @@ def as_parts(content: Any) -> Any:
     return [{"type": "text", "text": item} if isinstance(item, str) else item for item in items]
 
 
-Parts = Annotated[list[Part], BeforeValidator(as_parts, json_schema_input_type=list[Part] | str)]
+Parts = Annotated[ListOf[Part], BeforeValidator(as_parts, json_schema_input_type=list[Part] | str)]
 _PARTS = TypeAdapter[list[Part]](Parts)
 
 

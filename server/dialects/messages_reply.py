@@ -1,12 +1,12 @@
 """The reply of Anthropic's /v1/messages."""
 
-import json
 from collections.abc import Iterator
 
 from server.dialects.blocks import Block, BlockWriter
 from server.dialects.writer import Json
 from server.errors import ApiError
 from server.preparation import Prepared
+from server.replies import RawJson
 
 
 class MessagesWriter(BlockWriter):
@@ -93,7 +93,7 @@ class MessagesWriter(BlockWriter):
 
 def _content(block: Block) -> Json:
     if block.kind == "call":
-        arguments = json.loads(block.text) if block.whole else {}
+        arguments: RawJson | Json = RawJson(block.text) if block.whole else {}
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
     if block.kind == "reasoning":
         return {

@@ -21,7 +21,7 @@ from server.dialects.content import (
 )
 from server.dialects.parts import Effort
 from server.errors import ApiError, unsupported
-from server.options import Stops, TokenLimitOrZero, Wire
+from server.options import ListOf, Stops, TokenLimitOrZero, Wire
 from server.preparation import Asked
 
 # Claude Code opens its system prompt with this. It differs each time, and is not for the model.
@@ -60,7 +60,7 @@ class ContentBlock(Part):
     tool_use_id: str = ""
     is_error: bool = False
     tool: ChangedTool = ChangedTool()
-    tool_changes: list["ContentBlock"] = []
+    tool_changes: ListOf["ContentBlock"] = []
 
     def changes(self) -> Iterator[ToolChange]:
         if self.type in _TOOL_CHANGES:
@@ -76,7 +76,7 @@ class ContentBlock(Part):
 class Turn(Wire):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
-        list[ContentBlock],
+        ListOf[ContentBlock],
         BeforeValidator(as_parts, json_schema_input_type=list[ContentBlock] | str),
     ] = []
 
@@ -118,11 +118,11 @@ class OutputConfig(Wire):
 
 
 class MessagesRequest(Constrained):
-    messages: list[Turn] = Field(min_length=1, max_length=limits.MESSAGES)
+    messages: ListOf[Turn] = Field(min_length=1, max_length=limits.MESSAGES)
     system: Parts = []
     max_tokens: TokenLimitOrZero = Field(None, description="0 only fills the prefix cache.")
     stop_sequences: Stops = []
-    tools: list[AnthropicTool] = Field([], max_length=limits.TOOLS)
+    tools: ListOf[AnthropicTool] = Field([], max_length=limits.TOOLS)
     tool_choice: Choice = Choice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
@@ -130,7 +130,7 @@ class MessagesRequest(Constrained):
     thread: Any = Field(
         None, description="Refused, in the way that makes the SDK resend the history."
     )
-    mcp_servers: list[Any] = []
+    mcp_servers: ListOf[Any] = []
 
     @property
     def ignored_tools(self) -> list[str]:

@@ -32,7 +32,9 @@ class ResponsesWriter(BlockWriter):
         keep: Callable[[Json], None],
     ) -> None:
         super().__init__(model, prepared)
-        self._body = body
+        self._declared = body.declared
+        # The input is not kept, since a large one takes much memory for as long as the reply.
+        self._body = body.model_copy(update={"input": []})
         self._keep = keep
         self._numbers = itertools.count()
 
@@ -113,7 +115,7 @@ class ResponsesWriter(BlockWriter):
     def _kind(self, block: Block) -> str:
         if block.kind != "call":
             return "message" if block.kind == "text" else "reasoning"
-        return "custom_tool_call" if self._body.declared[block.name].custom else "function_call"
+        return "custom_tool_call" if self._declared[block.name].custom else "function_call"
 
     def _id(self, block: Block) -> str:
         return _ITEMS[self._kind(block)][0] + block.id
@@ -140,7 +142,7 @@ class ResponsesWriter(BlockWriter):
                 "content": [self._part(block)] * done,
                 "encrypted_content": sealed if done else None,
             }
-        declared = self._body.declared[block.name]
+        declared = self._declared[block.name]
         item |= {"call_id": block.call_id, "name": declared.name}
         item |= {"namespace": declared.namespace} if declared.namespace else {}
         if declared.custom:

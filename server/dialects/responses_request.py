@@ -15,7 +15,7 @@ from server.dialects.constraints import AnswerFormat, Constrained
 from server.dialects.content import Part, Parts, placeholder, read_parts, result_parts
 from server.dialects.parts import AsText, Effort, Function, custom_arguments, custom_tool
 from server.errors import ApiError, unsupported
-from server.options import TokenLimit, Wire
+from server.options import ListOf, TokenLimit, Wire
 from server.preparation import Asked
 
 # Some clients keep only a thought's `encrypted_content`. Ours is the text itself, in base64.
@@ -28,7 +28,7 @@ class Item(Wire):
     id: str = ""
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Parts = []
-    summary: list[Part] = []
+    summary: ListOf[Part] = []
     encrypted_content: str = ""
     call_id: str = ""
     name: str = ""
@@ -37,7 +37,7 @@ class Item(Wire):
     input: Any = ""
     output: Any = None
     author: Any = ""
-    tools: list["ResponseTool"] = []
+    tools: ListOf["ResponseTool"] = []
 
     @property
     def is_reference(self) -> bool:
@@ -95,7 +95,7 @@ class ResponseTool(Function):
     type: str = "function"
     name: str = ""
     format: dict[str, Any] | None = None
-    tools: list["ResponseTool"] = []
+    tools: ListOf["ResponseTool"] = []
 
     def echo(self) -> dict[str, Any]:
         by_type: dict[str, dict[str, Any]] = {
@@ -123,7 +123,7 @@ class NamedChoice(Wire):
     name: str = ""
     namespace: str = ""
     mode: Literal["auto", "required"] = "auto"
-    tools: list["NamedChoice"] = []
+    tools: ListOf["NamedChoice"] = []
 
 
 class Text(Wire):
@@ -136,12 +136,12 @@ class ReasoningOptions(Wire):
 
 class ResponsesRequest(Constrained):
     input: Annotated[
-        list[Item],
+        ListOf[Item],
         Field(max_length=limits.MESSAGES),
         BeforeValidator(_as_items, json_schema_input_type=list[Item] | str),
     ] = []
     instructions: str | None = None
-    tools: list[ResponseTool] = Field([], max_length=limits.TOOLS)
+    tools: ListOf[ResponseTool] = Field([], max_length=limits.TOOLS)
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     text: Text = Text()
@@ -149,9 +149,9 @@ class ResponsesRequest(Constrained):
     max_output_tokens: TokenLimit = None
     previous_response_id: str | None = None
     store: bool = True
-    include: list[str] = []
+    include: ListOf[str] = []
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
-    metadata: dict[str, str] = {}
+    metadata: dict[str, str] = Field({}, fail_fast=True)
     background: bool = False
     thread: Any = Field(None, alias="conversation")
     prompt: Any = None
@@ -221,7 +221,7 @@ def _declared(tools: list[ResponseTool], namespace: str) -> Iterator[Declared]:
 
 def as_messages(items: list[Item]) -> list[Message]:
     """A thought, its text and its calls are separate items here, but one turn to a template."""
-    runs: list[list[Message]] = []
+    runs: ListOf[list[Message]] = []
     for index, item in enumerate(items):
         if message := item.message(f"input[{index}]"):
             last = runs[-1][-1] if runs else None

@@ -1,6 +1,5 @@
 """What a dialect supplies to have a reply sent, streamed or whole."""
 
-import json
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -11,6 +10,7 @@ from parsers.events import Event, Rejected
 from scheduler.messages import Finish, Logprob, Request, Update
 from server.errors import ApiError
 from server.preparation import Prepared
+from server.replies import RawJson, encode
 
 Json = dict[str, Any]
 
@@ -65,11 +65,8 @@ class Writer(ABC):
         return self.chunks(index, update)
 
     def encode(self, chunks: Iterable[Json], *, last: bool = False) -> bytes:
-        """JSON in ASCII, because some clients split lines at U+2028 too."""
         names = "event: {type}\n" if self.named_events else ""
-        text = "".join(
-            f"{names.format_map(c)}data: {json.dumps(c, separators=(',', ':'))}\n\n" for c in chunks
-        )
+        text = "".join(f"{names.format_map(c)}data: {encode(c).decode()}\n\n" for c in chunks)
         return (text + "data: [DONE]\n\n" * (last and not self.named_events)).encode()
 
     @abstractmethod
@@ -96,10 +93,13 @@ def token_text(token: bytes) -> str:
     return token.decode(errors="replace")
 
 
-def logprob_entries(logprobs: list[Logprob]) -> list[Json]:
+def logprob_entries(logprobs: list[Logprob]) -> list[RawJson]:
+    """Each is written by itself, since one call for a million would hold the GIL for seconds."""
+
     def entry(token: bytes, logprob: float) -> Json:
         return {"token": token_text(token), "logprob": logprob, "bytes": list(token)}
 
     return [
-        entry(*own[:2]) | {"top_logprobs": [entry(*best) for best in own.best]} for own in logprobs
+        RawJson(encode(entry(*own[:2]) | {"top_logprobs": [entry(*b) for b in own.best]}).decode())
+        for own in logprobs
     ]

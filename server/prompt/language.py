@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
+from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
 from parsers.derivation.recognition import recognise
 from parsers.formats import FORMATS
 from parsers.shapes import Format, strings
 from scheduler.messages import Language
 from server.errors import StartError
-from server.prompt.probes import Probes
+from server.prompt.probes import USER_TURN, Probes
 from server.prompt.renderer import Renderer
 from server.prompt.template import Template
 
@@ -31,13 +32,14 @@ class ModelText:
     defaults: dict[str, Any]  # for `Sampling`
     has_template: bool
     doubt: str | None  # why the model's calls may not be read
+    thinks: str  # "no", "yes", "by default" or "on request"
 
 
 def read_text(
     folder: Path, format: str | None, template_file: Path | None, remote_code: bool
 ) -> ModelText:
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=remote_code)
+        tokenizer = _load_tokenizer(folder, remote_code)
         backend = tokenizer.backend_tokenizer
         config, generation = (
             _read_json(folder / f"{n}.json") for n in ("config", "generation_config")
@@ -49,7 +51,9 @@ def read_text(
             ) from error
         raise StartError(f"Cannot load the tokenizer in {folder}: {_line(error)}") from error
     if backend.get_vocab_size(with_added_tokens=False) < 2:
-        raise StartError(f"{folder} has no tokenizer.json. Copy the model's tokenizer there.")
+        raise StartError(
+            f"{folder} has no tokenizer.json, tekken.json or tokenizer.model. Copy one there."
+        )
     try:
         sources = (
             [template_file.read_text("utf-8-sig")]
@@ -80,7 +84,27 @@ def read_text(
     renderer = Renderer(backend, chosen, *probes)
     turn_ends = frozenset(_turn_tokens(backend, specimens.handovers, chosen) - ends)
     language = Language(backend.to_str(), frozenset(ends), chosen, turn_ends)
-    return ModelText(language, renderer, _defaults(generation), any(sources), doubt)
+    return ModelText(
+        language, renderer, _defaults(generation), any(sources), doubt, _thinks(chosen, probes[-1])
+    )
+
+
+def _load_tokenizer(folder: Path, remote_code: bool) -> Any:
+    if (folder / "tekken.json").is_file() and not (folder / "tokenizer.json").is_file():
+        return convert_tekken_tokenizer(str(folder / "tekken.json"))
+    # If mistral-common is installed, transformers prefers a backend that has no template.
+    return AutoTokenizer.from_pretrained(
+        folder, trust_remote_code=remote_code, mistral_format=False
+    )
+
+
+def _thinks(format: Format, probes: Probes) -> str:
+    if not format.thinking:
+        return "no"
+    default, on, off = (probes.render([USER_TURN], thinking) for thinking in (None, True, False))
+    if on == off or format.messages:
+        return "yes"
+    return "on request" if default == off else "by default"
 
 
 def _own_templates(tokenizer: Any, folder: Path) -> list[str | None]:

@@ -59,10 +59,14 @@ class Renderer:
         self._unrepeated = max(len(self.tokenizer.encode(end, None)) for end in ends) + 1
 
     def prompt(
-        self, conversation: Conversation, variables: dict[str, Any], limit: int | None
+        self,
+        conversation: Conversation,
+        variables: dict[str, Any],
+        limit: int | None,
+        tenant: str = "",
     ) -> Prompt:
         text = self.text(conversation, variables)
-        tokens = self.tokenizer.encode(text, limit)
+        tokens = self.tokenizer.encode(text, limit, tenant=tenant)
         if not tokens:
             raise ApiError(
                 "The chat template makes an empty prompt of these `messages`.", "messages"
@@ -78,7 +82,9 @@ class Renderer:
         try:
             return renderer.text(conversation, variables)
         except ApiError as error:
-            raise ApiError(self.tokenizer.mend(error.detail)[:600], error.param) from error
+            message = self.tokenizer.mend(error.detail)[:600]
+            summary = message.partition(":")[0]  # A template's objection may quote the request.
+            raise ApiError(message, error.param, summary=summary) from error
 
 
 class _TemplateRenderer:

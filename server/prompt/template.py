@@ -1,11 +1,14 @@
 """A chat template, rendered as transformers renders it."""
 
 import json
+from collections.abc import Callable
 from datetime import date
 from typing import Any
 
 from jinja2 import UndefinedError
 from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
+
+from parsers.cancellation import checkpoint
 
 Turn = dict[str, Any]  # a message as templates take it
 
@@ -41,7 +44,7 @@ class Template:
     ) -> str:
         """With `lenient`, the template's own objections to a history are passed over."""
         source = _LENIENT + self.source if lenient else self.source
-        _allow_list_methods(source)
+        _adapt_sandbox(source)
         variables = self._variables | (variables or {})
         if self._takes_functions:
             functions = json.dumps([tool["function"] for tool in tools or ()], ensure_ascii=False)
@@ -64,12 +67,25 @@ class Template:
             return ""
 
 
-def _allow_list_methods(source: str) -> None:
-    """Kimi's templates keep a queue in a list, which transformers' sandbox forbids. Only these
-    methods of plain lists are allowed, and the rest of the sandbox stands.
-    """
+def _adapt_sandbox(source: str) -> None:
     environment = _compile_jinja_template(source).environment  # transformers caches it by source.
-    is_safe = type(environment).is_safe_attribute
-    environment.is_safe_attribute = lambda owner, name, value: (
-        (type(owner) is list and name in _LIST_METHODS) or is_safe(environment, owner, name, value)
-    )
+    sandbox = type(environment)
+
+    def is_safe_attribute(owner: Any, name: str, value: Any) -> bool:
+        """Kimi's templates keep a queue in a list, which transformers' sandbox forbids. Only these
+        methods of plain lists are allowed, and the rest of the sandbox stands.
+        """
+        is_queue = type(owner) is list and name in _LIST_METHODS
+        return is_queue or sandbox.is_safe_attribute(environment, owner, name, value)
+
+    def stoppable(lookup: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+        """Some templates take quadratic time, and all their loops look something up."""
+
+        def look_up(owner: Any, key: Any) -> Any:
+            checkpoint()
+            return lookup(environment, owner, key)
+
+        return look_up
+
+    environment.is_safe_attribute = is_safe_attribute
+    environment.getattr, environment.getitem = map(stoppable, (sandbox.getattr, sandbox.getitem))

@@ -7,14 +7,17 @@ renamed to secret names that only a second tokenizer knows, and the broken ones 
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from parsers.cancellation import checkpoint
 from server.errors import too_long
+from server.prompt.chunks import ChunkedTokenizer, UnbrokenError
 
-EXACT_COUNT = 400_000  # characters; a longer prompt that overflows has its tokens estimated
+EXACT_COUNT = 400_000  # characters past the context; with more, the tokens are estimated
+SAMPLE = 20_000  # characters
 _TAG_LIKE = re.compile(r"[<\[\]◁].+[>\[\]▷]")
 
 
@@ -53,12 +56,17 @@ class PromptTokenizer:
             [_renamed(token, names[id_], controls) for id_, token in added.items()]
         )
         self._real_ids = {self._guarded.token_to_id(name): id_ for id_, name in names.items()}
+        self._plain_chunks = ChunkedTokenizer(tokenizer)
+        self._guarded_chunks = ChunkedTokenizer(self._guarded)
+        self._opening, self._closing = _wrapping(tokenizer)
 
     def defuse(self, value: Any) -> Any:
         """Any JSON value, with the markers in its strings and keys broken."""
+        checkpoint()
         if isinstance(value, str):
             pieces, start = [], 0
             while found := self._fragile.search(value, start):  # markers may overlap
+                checkpoint()
                 pieces.append(value[start : found.start() + 1])
                 start = found.start() + 1
             return self._secret.join([*pieces, value[start:]])
@@ -70,32 +78,56 @@ class PromptTokenizer:
         return text.replace(self._secret, "")
 
     def encode(
-        self, rendered: str, limit: int | None, *, add_special_tokens: bool = False
+        self,
+        rendered: str,
+        limit: int | None,
+        *,
+        add_special_tokens: bool = False,
+        tenant: str = "",
     ) -> list[int]:
         """Raises if the prompt leaves no room under `limit` for a reply."""
-        size = max(EXACT_COUNT, 4 * (limit or 0))
-        while limit and len(rendered) > size:
-            if (count := len(self._encode(rendered[:size], False))) > limit + 16:
-                raise too_long(limit, f"about {count * len(rendered) // size}")
-            size *= 2
-        ids = self._encode(rendered, add_special_tokens)
+        ids: list[int] = []
+        try:
+            for chunk, share in self.chunks(rendered, add_special_tokens, tenant):
+                ids += chunk
+                if limit and len(ids) >= limit and (1 - share) * len(rendered) > EXACT_COUNT:
+                    raise too_long(limit, f"about {round(len(ids) / share)}")
+        except UnbrokenError:
+            # It is probably too long as well, and that is an error which clients act on.
+            sample = len(self._plain_chunks.encode(rendered[-SAMPLE:]))
+            if limit and (estimate := sample * len(rendered) // SAMPLE) >= limit:
+                raise too_long(limit, f"about {estimate}") from None
+            raise
         if limit and len(ids) >= limit:
             raise too_long(limit, str(len(ids)))
         return ids
 
+    def chunks(
+        self, rendered: str, add_special_tokens: bool, tenant: str
+    ) -> Iterator[tuple[Sequence[int], float]]:
+        """The tokens in runs, each with the share of the text that is done."""
+        is_clean = self._secret not in rendered
+        if not is_clean:
+            rendered = self.mend(
+                self._controls.sub(lambda found: self._aliases[found[0]], rendered)
+            )
+        chunked = self._plain_chunks if is_clean else self._guarded_chunks
+        opening = self._opening if add_special_tokens else []
+        for ids, end in chunked.chunks(rendered, tenant):
+            real = ids if is_clean else list(map(self._real_ids.get, ids, ids))
+            yield [*opening, *real] if opening else real, end / len(rendered)
+            opening = []
+        yield opening + (self._closing if add_special_tokens else []), 1
+
     def decode(self, tokens: list[int]) -> str:
         return str(self.plain.decode_batch([tokens], skip_special_tokens=False)[0])
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # The batch call is the one that lets go of the GIL.
-        if self._secret not in text:
-            (encoding,) = self.plain.encode_batch_fast(
-                [text], add_special_tokens=add_special_tokens
-            )
-            return list(encoding.ids)
-        text = self._controls.sub(lambda found: self._aliases[found[0]], text)
-        (encoding,) = self._guarded.encode_batch_fast([self.mend(text)])
-        return [self._real_ids.get(id_, id_) for id_ in encoding.ids]
+
+def _wrapping(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """The special tokens that it puts before a text, and after it."""
+    encoding = tokenizer.encode("a")
+    own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added]
+    return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
 
 
 def _renamed(token: AddedToken, name: str, controls: set[str]) -> AddedToken:

@@ -7,9 +7,13 @@ their authors did not foresee. For those, each tool is tried alone, and is made 
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
+from threading import Lock
 from typing import Any
 
+from cachetools import LRUCache, cached
+
+from parsers.cancellation import checkpoint
 from parsers.schemas import Schema, SchemaError, as_list, resolve
 from server.conversation import NO_PARAMETERS, as_json
 from server.prompt import wording
@@ -18,7 +22,7 @@ from server.prompt.splices import MARK, has_marks, mark
 from server.prompt.template import Template, Turn
 
 MOST_INLINED = 2000  # parts of one tool; references that nest can multiply them without limit
-LARGEST_CACHED = 16_000  # characters of one tool
+CACHED_CHARACTERS = 16 << 20
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
 _NESTED = {"type": "object", "description": "D.", "properties": {"type": {"type": "string"}}}
 _AWKWARD_TOOL = {
@@ -38,7 +42,8 @@ _AWKWARD_TOOL = {
 class ToolForms:
     def __init__(self, template: Template) -> None:
         self._template = template
-        self._cached = lru_cache(maxsize=2048)(self._fitted)
+        forms = LRUCache[str, Turn](CACHED_CHARACTERS, lambda form: 500 + len(as_json(form)))
+        self._cached = cached(forms, lock=Lock())(self._fitted)
         self._prints_schemas = self._showing_all(_AWKWARD_TOOL) is _AWKWARD_TOOL
         # With these keywords a template would show a parameter's name, but not its type.
         self._hidden = [] if self._prints_schemas else ['"$ref"']
@@ -52,8 +57,7 @@ class ToolForms:
         # Some templates that print schemas take one with no properties for an empty one.
         if self._prints_schemas and not tried and function["parameters"].get("properties"):
             return function
-        text = as_json(function)
-        return self._cached(text) if len(text) <= LARGEST_CACHED else self._fitted(text)
+        return self._cached(as_json(function))
 
     def _fitted(self, text: str) -> Turn:
         function = json.loads(text)
@@ -101,6 +105,7 @@ def _marked(schema: Any, marks: list[str], *, values: bool) -> Any:
     """A copy in which each property's name ends in a mark of its own, which is added to `marks`.
     With `values`, a mark also stands in each `enum` and `const`.
     """
+    checkpoint()
     descend = partial(_marked, marks=marks, values=values)
     if isinstance(schema, list):
         return [descend(part) for part in schema]

@@ -1,0 +1,131 @@
+"""Runs the work that a request needs before the engine, in threads, so that heavy requests delay
+neither the event loop nor light ones.
+
+Threads share the GIL, so more of them would only slow each other. There are two lanes of one job
+each. Every job starts in the quick lane. One that is not done soon moves to the slow lane, and if
+it has to queue for that, it is stopped and later starts again. So a job must be safe to repeat.
+"""
+
+import asyncio
+import heapq
+import itertools
+import threading
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Generic, TypeVar
+
+from parsers.cancellation import Cancelled, cancelled
+from server import limits
+from server.errors import ApiError
+
+T = TypeVar("T")
+
+QUICK_SECONDS = 0.15
+STOPPING_SECONDS = 0.25  # how long a lane waits for a stopped job to reach its next checkpoint
+THREADS = 8  # two for the lanes, and the rest for jobs that are slow to stop
+
+
+class Lanes:
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(THREADS, "lanes")
+        self._quick = _SmallestFirst()
+        self._slow = asyncio.Lock()
+        # A key queues for the slow lane with one job at a time, so keys take turns.
+        self._owners: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._slow_jobs = 0
+
+    async def run(self, work: Callable[[], T], size: int, owner: str) -> T:
+        """`size` is the body's. Cancelling this call stops the work."""
+        async with AsyncExitStack() as slow_lane:
+            async with self._quick.turn(size):
+                job = _Job(work, self._threads)
+                if await job.wait(QUICK_SECONDS):
+                    return job.result()
+                if (must_queue := self._slow_jobs > 0) and await job.stop():
+                    return job.result()
+            await slow_lane.enter_async_context(self._slow_turn(owner))
+            if must_queue:
+                job = _Job(work, self._threads)
+            if await job.wait(limits.PREPARATION_SECONDS):
+                return job.result()
+            await job.stop()
+        raise ApiError(f"The request takes over {limits.PREPARATION_SECONDS} seconds to prepare.")
+
+    @asynccontextmanager
+    async def _slow_turn(self, owner: str) -> AsyncIterator[None]:
+        self._slow_jobs += 1
+        try:
+            async with self._owners[owner], self._slow:
+                yield
+        finally:
+            self._slow_jobs -= 1
+
+
+class _Job(Generic[T]):
+    def __init__(self, work: Callable[[], T], threads: ThreadPoolExecutor) -> None:
+        self._cancelled = threading.Event()
+        self._future = asyncio.get_running_loop().run_in_executor(threads, self._run, work)
+
+    async def wait(self, seconds: float) -> bool:
+        """Whether it has ended of itself."""
+        try:
+            await asyncio.wait([self._future], timeout=seconds)
+        except asyncio.CancelledError:
+            await self.stop()
+            raise
+        return self._future.done()
+
+    async def stop(self) -> bool:
+        """Whether it has ended of itself after all."""
+        self._cancelled.set()
+        await asyncio.wait([self._future], timeout=STOPPING_SECONDS)
+        return not self._future.cancel() and not isinstance(self._future.result(), Cancelled)
+
+    def result(self) -> T:
+        if isinstance(outcome := self._future.result(), BaseException):
+            raise outcome
+        return outcome
+
+    def _run(self, work: Callable[[], T]) -> T | BaseException:
+        cancelled.set(self._cancelled)
+        try:
+            return work()
+        except (ApiError, Cancelled) as error:
+            # Its frames would keep all that the job has built alive, and it needs none of them.
+            error.__context__ = error.__cause__ = None
+            return error.with_traceback(None)
+        except BaseException as error:  # A panic in a Rust library is no Exception.
+            failure = RuntimeError("A request could not be prepared")
+            failure.__cause__ = error
+            return failure
+
+
+class _SmallestFirst:
+    """A lock that goes to the smallest request, since that is likely to be the quickest."""
+
+    def __init__(self) -> None:
+        self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []
+        self._arrivals = itertools.count()
+        self._held = False
+
+    @asynccontextmanager
+    async def turn(self, size: int) -> AsyncIterator[None]:
+        granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._waiting, (size, next(self._arrivals), granted))
+        self._grant()
+        try:
+            await granted
+            yield
+        finally:
+            if not granted.cancelled():
+                self._held = False
+                self._grant()
+
+    def _grant(self) -> None:
+        while self._waiting and not self._held:
+            *_, granted = heapq.heappop(self._waiting)
+            if not granted.cancelled():
+                self._held = True
+                granted.set_result(None)
