@@ -1,58 +1,115 @@
-"""Each limit just past its value, and large requests at one and ten times the usual size.
+"""Sends the worst request at each limit, on each route, eight at once, and meanwhile times a health
+check and a one-token request. The server is killed if its two processes pass 4 GB.
 
-python -m benchmarks.limits PID [URL]      # PID is the server's, for its memory
+python -m benchmarks.limits [--model MODEL] [--only PATTERN]
 """
 
+import argparse
 import json
+import multiprocessing
 import random
+import re
 import sys
 import time
 import urllib.error
-from pathlib import Path
+import urllib.request
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.client import OPENER, URL, user
-from benchmarks.race import passage
-from server import limits
-from tests.serving import function
-from tests.test_limits import HELLO, SIZED
+import psutil
 
-PROCESS, SERVER = Path("/proc", sys.argv[1]), (sys.argv[2:] or [URL])[0]
+from benchmarks.client import OPENER, post, user
+from benchmarks.worst import CASES
+from tests.serving import Server
+
+AT_ONCE = 8
+MEMORY_CAP = 4 * 10**9
+TARGETS = 0.25, 1.0  # seconds, for the health check and the one-token request
+SHORT = {"max_tokens": 1, "max_output_tokens": 1}
 
 
-def megabytes(name):
-    return int((PROCESS / "status").read_text().partition(f"{name}:")[2].split()[0]) >> 10
+def watch(url, pid, worst):
+    """In a process of its own, so that making and sending the bodies cannot delay it."""
+    server = psutil.Process(pid)
+    processes = [server, *server.children()]
+
+    def health():
+        OPENER.open(f"{url}/health").read()
+
+    def one_token():
+        post(url, "/v1/chat/completions", messages=[user("Hi")], max_tokens=1)
+
+    def repeat(index, probe, pause):
+        while True:
+            started = time.perf_counter()
+            try:
+                probe()
+            except OSError:
+                started = -float("inf")
+            worst[index] = max(worst[index], time.perf_counter() - started)
+            time.sleep(pause)
+
+    pool = ThreadPoolExecutor()
+    pool.submit(repeat, 0, health, 0.03)
+    pool.submit(repeat, 1, one_token, 0.3)
+    while server.is_running():
+        worst[2] = max(worst[2], sum(process.memory_info().rss for process in processes))
+        if worst[2] > MEMORY_CAP:
+            server.kill()
+        time.sleep(0.02)
 
 
-def attempt(name, path, fields):
-    body = json.dumps(HELLO | fields).encode()
-    (PROCESS / "clear_refs").write_text("5")  # resets the peak
-    before, started = megabytes("VmRSS"), time.perf_counter()
+def send(url, body):
+    headers = {"Content-Encoding": "gzip"} if body.startswith(b"\x1f\x8b") else {}
     try:
-        with OPENER.open(SERVER + path, body) as response:
-            status = response.read() and response.status
+        with OPENER.open(urllib.request.Request(url, body, headers)) as response:
+            while response.read(1 << 20):
+                pass
+            return response.status
     except urllib.error.HTTPError as refusal:
-        status = refusal.code
-    except OSError:  # it was refused while we were still sending
-        status = "closed"
-    seconds, growth = time.perf_counter() - started, megabytes("VmHWM") - before
-    print(f"{name:32} {status} in {seconds:6.3f} s, +{growth} MiB")
+        return refusal.code
 
 
-for name, (limit, fields) in (
-    SIZED | {"body": (limits.BODY_BYTES, lambda n: {"extra": "a" * n})}
-).items():
-    attempt(f"{name} past {limit}", "/v1/chat/completions", fields(limit + 1))
-for scale in (1, 10):
-    history = {"messages": [user(passage(random.Random(n), 5000)) for n in range(200 * scale)]}
-    attempt(f"{scale} MB history, tokenised", "/tokenize", history)
-    attempt(f"{scale} MB history, too long", "/v1/chat/completions", history)
-    tools = [
-        function(f"f{n}", {f"p{n}_{k}": {"type": "string"} for k in range(8)})
-        for n in range(50 * scale)
-    ]
-    attempt(f"{len(tools)} tools, tokenised", "/tokenize", {"tools": tools})
-    schema = {"properties": {f"key{n}": {"enum": [n, str(n)]} for n in range(200 * scale)}}
-    shape = {"type": "json_schema", "json_schema": {"schema": schema}}
-    attempt(
-        f"{200 * scale} properties, enforced", "/v1/chat/completions", {"response_format": shape}
-    )
+def encoded(body, salt):
+    if isinstance(body, bytes):
+        return body
+    return json.dumps(SHORT | body | {"cache_salt": salt}, separators=(",", ":")).encode()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--only", default="", help="a regular expression for the names of cases")
+    options = parser.parse_args()
+    worst, missed = multiprocessing.Array("d", 3), 0
+    with Server(options.model, "--kv-cache-memory", "500M") as server:
+        post(server.url, "/v1/chat/completions", messages=[user("Hi")], max_tokens=1)
+        arguments = server.url, server.process.pid, worst
+        multiprocessing.Process(target=watch, args=arguments, daemon=True).start()
+        print(f"{'':54} {'statuses':16} {'all':>6} {'health':>7} {'1 token':>7} {'GB':>5}")
+        for name, case in CASES.items():
+            if not re.search(options.only, name):
+                continue
+            variants = [case(random.Random(f"{name} {n}")) for n in range(AT_ONCE)]
+            for route in variants[0]:
+                # A salt of its own keeps each request from finding another's work in a cache.
+                bodies = [encoded(own[route], f"{route} {n}") for n, own in enumerate(variants)]
+                worst[:], started = [0, 0, 0], time.perf_counter()
+                with ThreadPoolExecutor(AT_ONCE) as pool:
+                    statuses = Counter(pool.map(send, [server.url + route] * AT_ONCE, bodies))
+                seconds = time.perf_counter() - started
+                time.sleep(0.5)  # A probe may still be waiting.
+                health, one_token, memory = worst
+                miss = health > TARGETS[0] or one_token > TARGETS[1] or max(statuses) >= 500
+                missed += miss
+                print(
+                    f"{name:27} {route:26} {' '.join(f'{n}x{s}' for s, n in statuses.items()):16} "
+                    f"{seconds:6.1f} {health:7.3f} {one_token:7.2f} {memory / 1e9:5.2f}",
+                    "MISSED" if miss else "",
+                    flush=True,
+                )
+    sys.exit(f"{missed} missed a target" if missed else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -10,14 +10,14 @@ from llguidance import LLMatcher, LLParserLimits
 
 from parsers.vocabulary import Vocabulary
 
-CACHED_SOURCE = 8 << 20  # characters of the grammars that are kept compiled
+CACHED_SOURCE = 6 << 20  # characters of the grammars that are kept compiled
 LEAST_SOURCE = 16 << 10  # what a small grammar counts as
 STACK_PER_RULE = 16 << 10  # Three times what llguidance was measured to use.
 LIMITS = LLParserLimits(
     max_items_in_row=100_000,  # a row has items for each optional property, and for each tool
     step_max_items=2_000_000,
     initial_lexer_fuel=20_000_000,
-    step_lexer_fuel=5_000_000,  # Each name that may come next takes up to 2,000.
+    step_lexer_fuel=3_000_000,  # Each name that may come next takes about 1,000.
     precompute_large_lexemes=False,
     verbose_errors=False,  # they would quote the reply
 )

@@ -1,9 +1,9 @@
-"""Lets another thread stop long work. Python cannot interrupt a thread, so the work has to ask."""
+"""Lets whoever runs long work stop it. Python cannot interrupt a thread, so the work has to ask."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
-from threading import Event
 
-cancelled: ContextVar[Event] = ContextVar("cancelled", default=Event())  # noqa: B039
+on_checkpoint: ContextVar[Callable[[], None] | None] = ContextVar("on_checkpoint", default=None)
 
 
 class Cancelled(BaseException):
@@ -11,6 +11,6 @@ class Cancelled(BaseException):
 
 
 def checkpoint() -> None:
-    """Call this in each loop whose length a request decides."""
-    if cancelled.get().is_set():
-        raise Cancelled
+    """Call this in each loop whose length a request decides, and between long native calls."""
+    if hook := on_checkpoint.get():
+        hook()

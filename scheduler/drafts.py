@@ -84,8 +84,9 @@ class Drafter:
             return [Guess(token, CERTAIN) for token in generation.steering.forced][:limit]
         match, chance = self._match, CERTAIN
         guesses: list[Guess] = []
+        forced: list[int] = []
         while len(guesses) < min(limit, LONGEST_DRAFT):
-            forced = guide.forced() if guide else []
+            forced = forced[1:] or (guide.forced() if guide else [])
             if forced:
                 token = forced[0]
             elif match and match.guess is not None:

@@ -14,6 +14,7 @@ from scheduler.snapshots import Snapshots
 STREAMING_STEP = 0.115  # a token may show no text, and two steps must take under 0.25 s
 QUIET_STEP = 0.5
 OLDEST_SHARE = 0.25  # of a step's prompt work, so that short prompts cannot starve a long one
+OVERTAKING_SHARE = 1 / 16  # of the pages, for sequences that pass one that does not fit yet
 WORTH_WAITING = 8  # shared tokens that another sequence is about to compute
 
 _by_age = attrgetter("id")
@@ -98,32 +99,50 @@ class Planner:
 
     def _admit(self) -> None:
         refused: set[str] = set()  # keys that can have no more slots
+        blocked: Sequence | None = None  # the first for which there are too few pages
         for sequence in Shares(self.running).in_turn(self.waiting):
             if sequence.owner in refused or _is_following(sequence):
+                continue
+            if blocked and not self._may_overtake(sequence, blocked):
                 continue
             is_full = len(self.running) >= self._limits.sequences
             if is_full and not Shares(self.running).displaced_by(sequence):
                 refused.add(sequence.owner)
-                continue
-            reusable = [] if sequence.uncached else sequence.tokens[:-1]  # the last gives logits
-            path, matched = self._pool.match(sequence.root, reusable)
-            cached, state = matched, None
-            if self._snapshots:
-                cached, state = self._snapshots.latest(sequence.root, reusable[:matched])
-            sequence.leader = self._leader(sequence, reusable, max(matched, cached + WORTH_WAITING))
-            if sequence.leader:
-                continue
-            if is_full:
-                self._make_room(sequence)
-            while not (pages := self._pool.claim(path, cached, len(sequence.tokens))):
-                if not self._make_room(sequence):
-                    return  # those behind it wait too, or it might never find room
-            sequence.pages, sequence.computed = pages, cached
-            sequence.state = state and state.copy()
-            sequence.landmarks.add(matched)  # where two prompts part, a third may too
-            sequence.cached = cached if sequence.cached is None else sequence.cached
-            self.waiting.remove(sequence)
-            insort(self.running, sequence, key=_by_age)
+            elif not self._start(sequence) and not sequence.leader:
+                if blocked:
+                    return
+                blocked = sequence
+
+    def _may_overtake(self, sequence: Sequence, blocked: Sequence) -> bool:
+        """Small ones may, while older sequences hold the pages that it is waiting for anyway.
+        If all could, it might never find room.
+        """
+        ahead = sum(len(other.pages) for other in self.running if other.id > blocked.id)
+        is_small = ahead + pages_for(len(sequence.tokens)) <= OVERTAKING_SHARE * self._pool.size
+        return is_small and bool(self.running) and self.running[0].id < blocked.id
+
+    def _start(self, sequence: Sequence) -> bool:
+        """Whether it now runs. If not, it lacks pages or has a leader to wait for."""
+        reusable = [] if sequence.uncached else sequence.tokens[:-1]  # the last gives logits
+        path, matched = self._pool.match(sequence.root, reusable)
+        cached, state = matched, None
+        if self._snapshots:
+            cached, state = self._snapshots.latest(sequence.root, reusable[:matched])
+        sequence.leader = self._leader(sequence, reusable, max(matched, cached + WORTH_WAITING))
+        if sequence.leader:
+            return False
+        if len(self.running) >= self._limits.sequences:
+            self._make_room(sequence)
+        while not (pages := self._pool.claim(path, cached, len(sequence.tokens))):
+            if not self._make_room(sequence):
+                return False
+        sequence.pages, sequence.computed, sequence.state = pages, cached, state and state.copy()
+        # Snapshot where this prompt leaves the cached prefix: later prompts often branch there too.
+        sequence.landmarks.add(matched)
+        sequence.cached = cached if sequence.cached is None else sequence.cached
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=_by_age)
+        return True
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Whether a sequence with more than its share could be preempted for this one."""

@@ -26,6 +26,7 @@ from runtime.errors import LoadError, one_line
 from runtime.model import Model
 from scheduler.engine import Engine, failure
 from scheduler.logs import configure_logs
+from scheduler.memory import Trimmer
 from scheduler.messages import (
     LENGTH,
     Abort,
@@ -73,6 +74,7 @@ class EngineProcess:
             receiver.join()  # leaving now would reset the socket, and the reason with it
             return
         gc.freeze()  # a full collection would otherwise walk all of torch and transformers
+        trimmer = Trimmer()
         while True:
             updates = self._take_messages(engine, grammars)
             if updates or not engine.jobs:
@@ -80,6 +82,8 @@ class EngineProcess:
             if engine.jobs:
                 for updates in engine.step():
                     self._send(Step(updates, engine.stats))
+                if any(update.end for update in updates):
+                    trimmer.trim_if_grown()
 
     def _load(self) -> tuple[Engine, Grammars]:
         load: Load = self._inbox.get()

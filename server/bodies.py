@@ -6,33 +6,46 @@ from typing import Any
 
 from parsers.cancellation import checkpoint
 from server import limits
-from server.conversation import well_formed
+from server.conversation import SLICE, well_formed
 from server.errors import ApiError
 
 
 def parse(body: bytes) -> dict[str, Any]:
-    if _may_have_too_many_values(body):
-        raise ApiError(f"The body has more than {limits.JSON_VALUES} JSON values.", status=413)
+    _check_counts(body)
     try:
         value = json.loads(body)
     except RecursionError:
         raise ApiError(f"The body's JSON is nested more than {limits.JSON_DEPTH} deep.") from None
     except ValueError as error:
-        raise ApiError(f"The body is not valid JSON: {error}.") from None
+        # Python's advice on an integer that is too long is not for the client.
+        raise ApiError(f"The body is not valid JSON: {str(error).partition(';')[0]}.") from None
     if not isinstance(value, dict):
         raise ApiError("The body must be a JSON object.")
     return _checked(value, [])
 
 
-def _may_have_too_many_values(body: bytes) -> bool:
+def _check_counts(body: bytes) -> None:
     """Counts the punctuation outside strings, without building a single value."""
-    if sum(map(body.count, (b",", b"[", b"{"))) <= limits.JSON_VALUES:
-        return False
-    bare = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    if bare.count(b'"') > 4 * limits.JSON_VALUES:
-        return True
-    outside = b"".join(bare.split(b'"')[::2])
-    return sum(map(outside.count, (b",", b"[", b"{"))) > limits.JSON_VALUES
+    if len(body) <= limits.JSON_VALUES and body.count(b"{") <= limits.JSON_OBJECTS:
+        return
+    objects = values = 0
+    in_string, pending = False, b""
+    for start in range(0, len(body), SLICE):
+        checkpoint()
+        bare = (pending + body[start : start + SLICE]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        pending = b"\\" if bare.endswith(b"\\") else b""
+        runs = bare.split(b'"')
+        outside = b"".join(runs[in_string::2])
+        in_string ^= len(runs) % 2 == 0
+        objects += outside.count(b"{")
+        values += sum(map(outside.count, (b",", b"[", b"{")))
+        if values > limits.JSON_VALUES:
+            raise ApiError(f"The body has more than {limits.JSON_VALUES} JSON values.", status=413)
+        if objects > limits.JSON_OBJECTS:
+            raise ApiError(
+                f"The body has more than {limits.JSON_OBJECTS} JSON objects.", status=413
+            )
+    checkpoint()
 
 
 def _checked(value: Any, path: list[str | int]) -> Any:
@@ -51,6 +64,8 @@ def _checked(value: Any, path: list[str | int]) -> Any:
     if isinstance(value, dict) and not all(map(str.isascii, value)):
         value = {well_formed(key): item for key, item in value.items()}
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if type(item) is int or (type(item) is str and item.isascii()):
+            continue
         path.append(key)
         value[key] = _checked(item, path)
         path.pop()

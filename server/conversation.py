@@ -2,10 +2,12 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
+from parsers.cancellation import checkpoint
 from parsers.patterns import NAME_CHARACTERS
 from parsers.schemas import Answer, Schema, SchemaError, Tool
 from parsers.schemas.normal import normalise
@@ -14,6 +16,7 @@ from server.errors import ApiError, invalid_schema, unsupported
 
 Role = Literal["system", "user", "assistant", "tool"]
 NO_PARAMETERS = {"type": "object", "properties": {}}
+SLICE = 1 << 16  # of a huge text, so that no one call keeps the GIL for long
 _NAME = re.compile(f"{NAME_CHARACTERS}{{1,{limits.TOOL_NAME}}}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -40,8 +43,7 @@ class PastCall(NamedTuple):
     arguments: str  # as the client sent them, which need not be JSON
 
 
-@dataclass(frozen=True)
-class Message:
+class Message(NamedTuple):
     role: Role
     content: str = ""
     reasoning: str = ""
@@ -152,7 +154,17 @@ def _check_schema(schema: Schema, subject: str, param: str) -> None:
 
 def well_formed(text: str) -> str:
     """A client that cuts text by UTF-16 units can leave half a character, which is no text."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+    try:
+        text.encode()  # This finds one far faster than the pattern does.
+    except UnicodeEncodeError:
+        return "".join(_SURROGATE.sub("\ufffd", part) for part in slices(text))
+    return text
+
+
+def slices(text: str) -> Iterator[str]:
+    for start in range(0, len(text), SLICE):
+        checkpoint()
+        yield text[start : start + SLICE]
 
 
 def as_json(value: Any) -> str:

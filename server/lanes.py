@@ -7,16 +7,18 @@ it has to queue for that, it is stopped and later starts again. So a job must be
 """
 
 import asyncio
+import gc
 import heapq
 import itertools
-import threading
+import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Generic, TypeVar
 
-from parsers.cancellation import Cancelled, cancelled
+from parsers.cancellation import Cancelled, on_checkpoint
+from scheduler.memory import Trimmer
 from server import limits
 from server.errors import ApiError
 
@@ -24,6 +26,7 @@ T = TypeVar("T")
 
 QUICK_SECONDS = 0.15
 STOPPING_SECONDS = 0.25  # how long a lane waits for a stopped job to reach its next checkpoint
+LONG_GAP_SECONDS = 0.015
 THREADS = 8  # two for the lanes, and the rest for jobs that are slow to stop
 
 
@@ -35,6 +38,7 @@ class Lanes:
         # A key queues for the slow lane with one job at a time, so keys take turns.
         self._owners: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._slow_jobs = 0
+        self._trimmer = Trimmer()
 
     async def run(self, work: Callable[[], T], size: int, owner: str) -> T:
         """`size` is the body's. Cancelling this call stops the work."""
@@ -58,14 +62,30 @@ class Lanes:
         self._slow_jobs += 1
         try:
             async with self._owners[owner], self._slow:
-                yield
+                with _without_full_collections():
+                    yield
         finally:
             self._slow_jobs -= 1
+            self._threads.submit(self._trimmer.trim_if_grown)
+
+
+@contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """One would hold the GIL while it walks a million objects that are about to be freed anyway."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
+        if gc.get_count()[2] > old:
+            gc.collect()
 
 
 class _Job(Generic[T]):
     def __init__(self, work: Callable[[], T], threads: ThreadPoolExecutor) -> None:
-        self._cancelled = threading.Event()
+        self._cancelled = False
+        self._checked = time.perf_counter()
         self._future = asyncio.get_running_loop().run_in_executor(threads, self._run, work)
 
     async def wait(self, seconds: float) -> bool:
@@ -79,7 +99,7 @@ class _Job(Generic[T]):
 
     async def stop(self) -> bool:
         """Whether it has ended of itself after all."""
-        self._cancelled.set()
+        self._cancelled = True
         await asyncio.wait([self._future], timeout=STOPPING_SECONDS)
         return not self._future.cancel() and not isinstance(self._future.result(), Cancelled)
 
@@ -88,8 +108,16 @@ class _Job(Generic[T]):
             raise outcome
         return outcome
 
+    def _checkpoint(self) -> None:
+        if self._cancelled:
+            raise Cancelled
+        # A long gap was a native call that kept the GIL. The event loop needs time to catch up.
+        if (gap := time.perf_counter() - self._checked) > LONG_GAP_SECONDS:
+            time.sleep(min(gap / 2, 0.05))
+        self._checked = time.perf_counter()
+
     def _run(self, work: Callable[[], T]) -> T | BaseException:
-        cancelled.set(self._cancelled)
+        on_checkpoint.set(self._checkpoint)
         try:
             return work()
         except (ApiError, Cancelled) as error:

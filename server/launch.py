@@ -32,6 +32,7 @@ from server.settings import Settings
 log = logging.getLogger("reins")
 LINGER_SECONDS = 2  # after the engine's death, so that health checks see a 503 and errors are sent
 SENDING_SECONDS = 2  # for the last errors to reach their clients
+GC_OBJECTS = 30_000  # between collections; a long history makes and frees nearly that many
 # The event loop gives up the GIL at every system call, and waits this long to have it back.
 SWITCH_SECONDS = 0.0005
 
@@ -51,6 +52,8 @@ async def run(
     service = Service(engine, model, text, settings)
     server = _Server(service)
     gc.freeze()  # A full collection would otherwise walk all of transformers.
+    gc.set_threshold(GC_OBJECTS, 2)
+    sys.set_int_max_str_digits(limits.INTEGER_DIGITS)
     sys.setswitchinterval(SWITCH_SECONDS)
     on_ready()
     print(banner(service, text, base_url(listener)), flush=True)

@@ -65,6 +65,8 @@ class Preparer:
         self._format = self._markers.seal(text.language.format)
         ends = text.language.ends | text.language.turn_ends
         self._special = {i for i, token in added.items() if token.special} - ends
+        known = max([text.renderer.tokenizer.plain.get_vocab_size() - 1, *added])
+        self._has_unknown_tokens = known >= model.vocab_size  # The model has no row for them.
         # An agent sends the same tools with every turn.
         grammars = LRUCache[bytes, ReplyGrammar](CACHED_GRAMMAR_BYTES, _grammar_size)
         self._cached_grammar = cached(grammars, _grammar_key, Lock())(self._new_grammar)
@@ -73,6 +75,8 @@ class Preparer:
         conversation.check()
         variables = asked.options.chat_template_kwargs
         prompt = self.renderer.prompt(conversation, variables, self._model.max_length, asked.tenant)
+        if self._has_unknown_tokens:
+            self.check_tokens(prompt.tokens, "prompt")
         must_call = conversation.choice.mode == "required"
         parallel = conversation.parallel and not conversation.choice.single
         demands = Demands(conversation.callable_tools, must_call, parallel, conversation.answer)
@@ -116,6 +120,7 @@ class Preparer:
                 prompt = self.renderer.tokenizer.encode(
                     prompt, limit, add_special_tokens=True, tenant=asked.tenant
                 )
+            self.check_tokens(prompt, "prompt")
             if not prompt:
                 raise ApiError("`prompt` is empty.", "prompt")
             if len(prompt) >= limit:
@@ -175,7 +180,6 @@ class Preparer:
 
     def _requests(self, prompt: list[int], asked: Asked, **fields: Any) -> list[Request]:
         options = asked.options
-        self.check_tokens(prompt, "prompt")
         self.check_tokens(options.logit_bias, "logit_bias")
         self.check_tokens(options.stop_token_ids, "stop_token_ids")
         if asked.max_tokens is not None and options.min_tokens > asked.max_tokens:

@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from scheduler.client import EngineClient
-from scheduler.messages import Ready, Update
+from scheduler.messages import Ready, Request, Update
 from server import limits
 from server.dialects.responses_store import ResponseStore
 from server.dialects.writer import Writer
@@ -63,7 +63,7 @@ class Service:
 
     async def reply(self, http: HttpRequest, writer: Writer, stream: bool) -> Response:
         requests = [choice.request for choice in writer.choices]
-        self._check_room(http.state.owner, len(requests))
+        self._check_room(requests)
         run = Run(writer.id, requests, self.engine, self.metrics, http.state.arrived)
         headers = {"x-request-id": writer.id}
         with contextlib.ExitStack() as cleanup:
@@ -75,15 +75,19 @@ class Service:
             events = _events(run, writer, self.settings.keep_alive_seconds)
             return _Stream(events, headers, self.settings.grace_seconds, cleanup.pop_all().close)
 
-    def _check_room(self, owner: str, sequences: int) -> None:
+    def _check_room(self, requests: list[Request]) -> None:
         """Each key has a queue of its own, and many choices may not take its last places."""
         if reason := self.unavailable:
             raise ApiError(reason, status=503)
-        own = sum(request.owner == owner for request in self.engine.open_requests)
+        others, owner, sequences = self.engine.open_requests, requests[0].owner, len(requests)
+        own = sum(other.owner == owner for other in others)
         queued = own - self.engine.stats.running.get(owner, 0)
         places = self.settings.max_queue
         if own and queued + sequences > (places if sequences == 1 else places - places // 8):
             raise busy("The queue is full.")
+        held, asked = (sum(len(r.grammar or "") for r in group) for group in (others, requests))
+        if others and asked > limits.SMALL_BYTES and held + asked > limits.HELD_GRAMMAR_BYTES:
+            raise busy("Too many requests with large schemas are open.")
 
 
 class _Stream(EventSourceResponse):

@@ -30,7 +30,7 @@ class Uploads:
                         size += len(chunk)
                         self._held += len(chunk)
                         _check_size(size)
-                        if self._held > limits.HELD_BODY_BYTES and size > limits.SMALL_BODY_BYTES:
+                        if self._held > limits.HELD_BODY_BYTES and size > limits.SMALL_BYTES:
                             raise busy("Too many large requests are waiting.")
             except TimeoutError:
                 message = f"The body took over {limits.BODY_SECONDS} seconds to arrive."

@@ -57,7 +57,8 @@ class ChatMessage(Wire):
     @model_validator(mode="before")
     @classmethod
     def _with_any_result(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("role") in ("tool", "function"):
+        is_result = isinstance(data, dict) and data.get("role") in ("tool", "function")
+        if is_result and not isinstance(data.get("content"), str):
             return data | {"content": result_parts(data.get("content"))}
         return data
 

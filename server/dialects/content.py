@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import groupby
 from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, TypeAdapter, ValidationError, model_validator
@@ -54,7 +55,12 @@ class Part(Wire):
 
 def as_parts(content: Any) -> Any:
     items = content if isinstance(content, list) else [content]
-    return [{"type": "text", "text": item} if isinstance(item, str) else item for item in items]
+    parts: list[Any] = []
+    for is_text, group in groupby(items, lambda item: isinstance(item, str)):
+        run = list(group)
+        # Bare strings are joined now, as they would be later. A part for each would be costly.
+        parts += [{"type": "text", "text": "\n".join(run)}] if is_text else run
+    return parts
 
 
 Parts = Annotated[ListOf[Part], BeforeValidator(as_parts, json_schema_input_type=list[Part] | str)]

@@ -5,12 +5,14 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from scheduler.messages import Sampling
 from server.dialects.blocks import Block, BlockWriter
 from server.dialects.parts import custom_input
 from server.dialects.responses_request import THOUGHT_PREFIX, ResponsesRequest
 from server.dialects.writer import Json, logprob_entries
 from server.errors import ApiError
 from server.preparation import Prepared
+from server.replies import RawJson, encode
 
 # For each kind of item: its id's prefix, the name of its events, and the field that they fill.
 _ITEMS = {
@@ -33,8 +35,7 @@ class ResponsesWriter(BlockWriter):
     ) -> None:
         super().__init__(model, prepared)
         self._declared = body.declared
-        # The input is not kept, since a large one takes much memory for as long as the reply.
-        self._body = body.model_copy(update={"input": []})
+        self._echo = _echo(body, self.choice.request.sampling)
         self._keep = keep
         self._numbers = itertools.count()
 
@@ -150,30 +151,27 @@ class ResponsesWriter(BlockWriter):
         return item | {"arguments": block.text}
 
     def _response(self, status: str) -> Json:
-        body, sampling = self._body, self.choice.request.sampling
-        format, choice = body.text.format, body.tool_choice
-        return {
-            "id": self.id,
-            "object": "response",
-            "created_at": self.created,
-            "status": status,
-            "model": self.model,
-            "output": [],
-            "error": None,
-            "incomplete_details": None,
-            "instructions": body.instructions,
-            "previous_response_id": body.previous_response_id,
-            "tools": [tool.echo() for tool in body.tools if tool.is_ours],
-            "ignored_tools": [tool.type for tool in body.tools if not tool.is_ours],
-            "tool_choice": choice
-            if isinstance(choice, str)
-            else choice.model_dump(exclude_unset=True),
-            "parallel_tool_calls": body.parallel_tool_calls,
-            "text": {"format": ({"name": "response"} if "schema" in format else {}) | format},
-            "reasoning": {"effort": body.reasoning.effort, "summary": None},
-            "max_output_tokens": body.max_output_tokens,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "store": body.store,
-            "metadata": body.metadata,
-        }
+        head = {"id": self.id, "object": "response", "created_at": self.created, "status": status}
+        empty: Json = {"output": [], "error": None, "incomplete_details": None}
+        return head | {"model": self.model} | empty | self._echo
+
+
+def _echo(body: ResponsesRequest, sampling: Sampling) -> Json:
+    """What each event with the whole response repeats of the request. It is written only once."""
+    format, choice = body.text.format, body.tool_choice
+    fields = {
+        "instructions": body.instructions,
+        "previous_response_id": body.previous_response_id,
+        "tools": [tool.echo() for tool in body.tools if tool.is_ours],
+        "ignored_tools": [tool.type for tool in body.tools if not tool.is_ours],
+        "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
+        "parallel_tool_calls": body.parallel_tool_calls,
+        "text": {"format": ({"name": "response"} if "schema" in format else {}) | format},
+        "reasoning": {"effort": body.reasoning.effort, "summary": None},
+        "max_output_tokens": body.max_output_tokens,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "store": body.store,
+        "metadata": body.metadata,
+    }
+    return {name: RawJson(encode(value).decode()) for name, value in fields.items()}

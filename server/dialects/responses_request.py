@@ -151,7 +151,7 @@ class ResponsesRequest(Constrained):
     store: bool = True
     include: ListOf[str] = []
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
-    metadata: dict[str, str] = Field({}, fail_fast=True)
+    metadata: dict[str, str] = Field({}, max_length=limits.METADATA, fail_fast=True)
     background: bool = False
     thread: Any = Field(None, alias="conversation")
     prompt: Any = None
@@ -234,8 +234,7 @@ def as_messages(items: list[Item]) -> list[Message]:
             else:
                 runs.append([message])
     return [
-        replace(
-            run[0],
+        run[0]._replace(
             content="".join(part.content for part in run),
             reasoning="".join(part.reasoning for part in run),
             calls=tuple(call for part in run for call in part.calls),

@@ -18,8 +18,8 @@ from parsers.cancellation import checkpoint
 from server import limits
 from server.errors import ApiError
 
-CHUNK = 8192  # characters, at least
-CONTEXT = 128  # characters on each side of a cut; no added token is this long
+CHUNK = 4096  # characters, at least
+CONTEXT = 96  # characters on each side of a cut; no added token is this long
 CACHE_BYTES = 64 << 20
 ENTRY_BYTES = 300
 # Pre-tokenizers end a word at each of these places, however the text began.
@@ -57,13 +57,15 @@ class ChunkedTokenizer:
                 f"{tenant!r} {start - first} {end - first} {text[first : end + CONTEXT]}".encode()
             ).digest()
             with self._lock:
-                if (ids := self._cache.get(key)) is not None:
-                    return ids, end
-            if end == len(text) or self._is_boundary(text, end):
-                skipped = len(self.encode(text[first:start]))
-                ids = array("I", self.encode(text[first:end])[skipped:])
+                ids = self._cache.get(key)
+            if ids is None:
+                ids = array("I")  # If it stays empty, there can be no cut here.
+                if end == len(text) or self._is_boundary(text, end):
+                    skipped = len(self.encode(text[first:start]))
+                    ids.extend(self.encode(text[first:end])[skipped:])
                 with self._lock:
                     self._cache[key] = ids
+            if ids or end == len(text):
                 return ids, end
         raise UnbrokenError
 
@@ -74,7 +76,7 @@ class ChunkedTokenizer:
 
     def encode(self, text: str) -> list[int]:
         """All at once."""
-        with self._long_run if len(text) > 8 * CHUNK else nullcontext():
+        with self._long_run if len(text) > 16 * CHUNK else nullcontext():
             checkpoint()
             # The batch call is the one that lets go of the GIL.
             (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -62,8 +61,8 @@ class History:
             if closed and not reasoning:
                 content = rest.lstrip("\n")
                 reasoning = thought.removeprefix(thinking.opener).strip("\n")
-        content, reasoning, name = self._defuse([content, reasoning, message.name])
-        return replace(message, content=content, reasoning=reasoning, name=name)
+        content, reasoning, name = map(self._defuse, (content, reasoning, message.name))
+        return message._replace(content=content, reasoning=reasoning, name=name)
 
     def _placed_system(self, messages: list[Message], instructions: str) -> list[Message]:
         """A late system message stays where it is, or every cached page after the first is lost."""
@@ -72,7 +71,7 @@ class History:
         texts = [message.content for message in messages[:lead]]
         texts += [instructions] if instructions else []
         rest = [
-            replace(m, role="user") if m.role == "system" and not can.shows_late_system else m
+            m._replace(role="user") if m.role == "system" and not can.shows_late_system else m
             for m in messages[lead:]
         ]
         first = Message("system" if can.shows_system else "user", "\n\n".join(texts))
@@ -101,7 +100,7 @@ class History:
             else:  # Only the last can have calls, since results follow those.
                 content = "\n\n".join(message.content for message in run if message.content)
                 reasoning = "\n\n".join(message.reasoning for message in run if message.reasoning)
-                yield replace(run[-1], content=content, reasoning=reasoning)
+                yield run[-1]._replace(content=content, reasoning=reasoning)
 
     def _turn(self, message: Message, splices: Splices) -> Turn:
         probes = self._probes
@@ -187,7 +186,7 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
         if not message.calls:
             yield message
         for number, call in enumerate(message.calls):
-            yield replace(Message("assistant") if number else message, calls=(call,))
+            yield (Message("assistant") if number else message)._replace(calls=(call,))
             yield next(rest)
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count, groupby
 
 from parsers.shapes import Format
@@ -32,10 +32,10 @@ def paired(messages: list[Message], format: Format) -> Iterator[Message]:
             )
             used.add(call_id)
             calls.append(call._replace(id=fitted(format, call_id, call.name, number)))
-        yield replace(message, calls=tuple(calls))
+        yield message._replace(calls=tuple(calls))
         for call, exchange in zip(calls, exchanges, strict=True):
             result = exchange.result or Message("tool", wording.NO_RESULT)
-            yield replace(result, call_id=call.id, name=call.name)
+            yield result._replace(call_id=call.id, name=call.name)
 
 
 def _turns(messages: list[Message]) -> list[tuple[Message, list[_Exchange]]]:

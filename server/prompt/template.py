@@ -1,11 +1,13 @@
 """A chat template, rendered as transformers renders it."""
 
 import json
-from collections.abc import Callable
 from datetime import date
+from itertools import cycle
 from typing import Any
 
 from jinja2 import UndefinedError
+from jinja2.runtime import LoopContext
+from jinja2.utils import Namespace
 from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
 
 from parsers.cancellation import checkpoint
@@ -14,6 +16,7 @@ Turn = dict[str, Any]  # a message as templates take it
 
 _LENIENT = "{% macro raise_exception(message) %}{% endmacro %}"
 _LIST_METHODS = ("append", "extend", "pop")
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class Template:
@@ -57,6 +60,7 @@ class Template:
             continue_final_message=continued,
             **variables,
         )
+        checkpoint()
         return texts[0]
 
     def attempt(self, *given: Any, **named: Any) -> str:
@@ -78,14 +82,25 @@ def _adapt_sandbox(source: str) -> None:
         is_queue = type(owner) is list and name in _LIST_METHODS
         return is_queue or sandbox.is_safe_attribute(environment, owner, name, value)
 
-    def stoppable(lookup: Callable[..., Any]) -> Callable[[Any, Any], Any]:
-        """Some templates take quadratic time, and all their loops look something up."""
+    sometimes = cycle([True] + [False] * 99)
 
-        def look_up(owner: Any, key: Any) -> Any:
+    # Some templates take quadratic time, and all their loops look something up. So these two are
+    # where a render can be stopped.
+    def get_item(owner: Any, key: Any) -> Any:
+        if next(sometimes):
             checkpoint()
-            return lookup(environment, owner, key)
+        return sandbox.getitem(environment, owner, key)
 
-        return look_up
+    def get_attribute(owner: Any, name: str) -> Any:
+        """The sandbox's checks are half of a render's time, and cannot object to plain data."""
+        if next(sometimes):
+            checkpoint()
+        if type(owner) is dict and name in owner and name not in _DICT_ATTRIBUTES:
+            return owner[name]
+        is_own = type(owner) in (Namespace, LoopContext) and not name.startswith("_")
+        if is_own and type(value := getattr(owner, name, None)) in (str, int, bool, list):
+            return value
+        return sandbox.getattr(environment, owner, name)
 
     environment.is_safe_attribute = is_safe_attribute
-    environment.getattr, environment.getitem = map(stoppable, (sandbox.getattr, sandbox.getitem))
+    environment.getattr, environment.getitem = get_attribute, get_item

@@ -5,6 +5,7 @@ whole after rendering came from the template. If anything was broken, those whol
 renamed to secret names that only a second tokenizer knows, and the broken ones are mended.
 """
 
+import io
 import re
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +14,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from parsers.cancellation import checkpoint
+from server.conversation import SLICE
 from server.errors import too_long
 from server.prompt.chunks import ChunkedTokenizer, UnbrokenError
 
@@ -62,14 +64,16 @@ class PromptTokenizer:
 
     def defuse(self, value: Any) -> Any:
         """Any JSON value, with the markers in its strings and keys broken."""
-        checkpoint()
         if isinstance(value, str):
-            pieces, start = [], 0
+            if not self._fragile.search(value):
+                return value
+            broken, start = io.StringIO(newline=""), 0
             while found := self._fragile.search(value, start):  # markers may overlap
                 checkpoint()
-                pieces.append(value[start : found.start() + 1])
+                broken.write(value[start : found.start() + 1] + self._secret)
                 start = found.start() + 1
-            return self._secret.join([*pieces, value[start:]])
+            return broken.getvalue() + value[start:]
+        checkpoint()
         if isinstance(value, dict):
             return {self.defuse(key): self.defuse(item) for key, item in value.items()}
         return [self.defuse(item) for item in value] if isinstance(value, list) else value
@@ -108,9 +112,7 @@ class PromptTokenizer:
         """The tokens in runs, each with the share of the text that is done."""
         is_clean = self._secret not in rendered
         if not is_clean:
-            rendered = self.mend(
-                self._controls.sub(lambda found: self._aliases[found[0]], rendered)
-            )
+            rendered = "".join(map(self._aliased, self._sections(rendered)))
         chunked = self._plain_chunks if is_clean else self._guarded_chunks
         opening = self._opening if add_special_tokens else []
         for ids, end in chunked.chunks(rendered, tenant):
@@ -118,6 +120,18 @@ class PromptTokenizer:
             yield [*opening, *real] if opening else real, end / len(rendered)
             opening = []
         yield opening + (self._closing if add_special_tokens else []), 1
+
+    def _sections(self, text: str) -> Iterator[str]:
+        """A huge text in parts, each of which ends at a secret, where no whole marker can lie."""
+        start = 0
+        while (at := text.find(self._secret, start + SLICE)) >= 0:
+            checkpoint()
+            yield text[start:at]
+            start = at + len(self._secret)
+        yield text[start:]
+
+    def _aliased(self, text: str) -> str:
+        return self.mend(self._controls.sub(lambda found: self._aliases[found[0]], text))
 
     def decode(self, tokens: list[int]) -> str:
         return str(self.plain.decode_batch([tokens], skip_special_tokens=False)[0])
