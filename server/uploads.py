@@ -51,6 +51,8 @@ def decompressed(body: bytes, encoding: str) -> bytes:
             status=415,
             headers={"Accept-Encoding": "gzip, deflate"},
         )
+    if encoding == "identity" and body.startswith(b"\x1f\x8b"):
+        raise ApiError("The body is gzip, but has no `Content-Encoding: gzip` header.")
     if encoding == "identity":
         return body
     inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)  # This takes either header.

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,31 @@ def wait_for(condition, seconds=60):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
     return result
+
+
+def reins(*arguments, text="", **environment):
+    command = [REINS, *map(str, arguments)]
+    return subprocess.run(
+        command,
+        input=text,
+        capture_output=True,
+        text=True,
+        env=os.environ | environment,
+        timeout=300,
+    )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def lowered(folder, **limits):
+    """The environment of a server with these limits, which would take too long to reach."""
+    (folder / "sitecustomize.py").write_text(
+        f"from server import limits; vars(limits).update({limits})"
+    )
+    return {"PYTHONPATH": str(folder)}
 
 
 class Server:

@@ -1,5 +1,7 @@
+import contextlib
 import json
 import os
+import pty
 import socket
 import subprocess
 import sys
@@ -10,19 +12,7 @@ import typer
 from server.cli.main import app
 from tests.checkpoints import Scripted, byte_tokenizer, save_tokenizer
 from tests.families import make_config, save_random
-from tests.serving import HERMES_CALL, REINS, TOOLS, Server, user
-
-
-def reins(*arguments, text="", **environment):
-    command = [REINS, *map(str, arguments)]
-    return subprocess.run(
-        command,
-        input=text,
-        capture_output=True,
-        text=True,
-        env=os.environ | environment,
-        timeout=300,
-    )
+from tests.serving import HERMES_CALL, REINS, TOOLS, Server, reins, user, wait_for
 
 
 @pytest.mark.parametrize(
@@ -33,6 +23,8 @@ def reins(*arguments, text="", **environment):
         (["--max-model-len", "9000"], "Lower --max-model-len"),
         (["--device", "cuda:63"], "--device cpu"),
         (["--host", "0.0.0.0"], "--allow-no-api-key"),
+        (["--max-model-len", "32k"], "8192 tokens at most"),
+        (["--revision", "v1"], "only a hub model"),
         (["--api-key", " "], "--api-key is empty"),
         (["--chat-template", "nowhere.jinja"], "--chat-template"),
     ],
@@ -178,3 +170,42 @@ def test_top(server):
         part in shown for part in ("KV cache in use", "prefix cache hits", "requests: stop", "p95")
     )
     assert "No server answers" in reins("top", "--url", "http://127.0.0.1:9").stderr
+
+
+def test_version_short_help_and_vllms_flags():
+    assert reins("--version").stdout.startswith("reins 0.")
+    assert all("--help" in reins(*command, "-h").stdout for command in ([], ["serve"]))
+    result = reins(
+        "serve", "m", "--enable-auto-tool-choice", "--tool_call_parser=hermes", COLUMNS="200"
+    )
+    assert result.returncode == 2
+    assert all(hint in result.stderr for hint in ("always on", "--tool-call-parser: leave it out"))
+
+
+def test_a_context_in_thousands(hermes_model):
+    with Server(hermes_model, "--max-model-len", "1.5k") as server:
+        assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 1536
+
+
+def test_chat_edits_lines_and_has_commands(server):
+    ours, theirs = pty.openpty()
+    os.set_blocking(ours, False)
+    command, shown = [REINS, "chat", "--url", server.url], bytearray()
+    chat = subprocess.Popen(
+        command, stdin=theirs, stdout=theirs, env=os.environ | {"TERM": "xterm"}
+    )
+
+    def read():
+        with contextlib.suppress(BlockingIOError):
+            shown.extend(os.read(ours, 9999))
+        return shown
+
+    try:
+        # The second line is typed with the left arrow, and the third is recalled with the up arrow.
+        for count, keys in enumerate([b"/clear\r", b"/hep\x1b[Dl\r", b"\x1b[A\r", b"/exit\r"]):
+            wait_for(lambda count=count: read().count(b"you> ") > count)
+            os.write(ours, keys)
+        assert chat.wait(30) == 0
+        assert shown.count(b"forget the conversation") == 2
+    finally:
+        chat.kill()

@@ -203,3 +203,28 @@ def test_the_documented_processor_acts_in_the_middle_of_a_draft(overlapped, tmp_
     (result,) = run(engine, request(0, [40] * 9, 60, phase=Phase.THINKING))
     assert result.tokens == [40] * 51 + [tokenizer.token_to_id("</think>")] + [40] * 8
     assert engine.stats.drafts_accepted > 40
+
+
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_slow_grammars_take_turns_and_write_what_they_would_have(
+    name, temperature, tmp_path, monkeypatch
+):
+    def requests():
+        sampling = {"temperature": temperature, "ignore_eos": False}
+        shaped = {"grammar": "start: /[a-f]{12}/", "structured": True}
+        guided = [request(n, [5, 6, n], 12, sampling | {"seed": n}, **shaped) for n in range(4)]
+        return [*guided, request(4, [7, 8], 12)]
+
+    expected = run(make(tmp_path, name, drafting=False)[2], *requests())
+    engine, progress = make(tmp_path, name, drafting=False)[2], []
+    step = engine.step
+    engine.step = lambda: (
+        progress.append({n: len(job.reply.generation.tokens) for n, job in engine.jobs.items()})
+        or step()
+    )
+    monkeypatch.setattr("logits.rationing.SLOW_SECONDS", -1)
+    monkeypatch.setattr("logits.rationing.STEP_SECONDS", 1e-12)
+    assert [r.tokens for r in run(engine, *requests())] == [r.tokens for r in expected]
+    assert progress[10][4] == 10
+    assert sum(progress[10][n] for n in range(4)) == 10

@@ -50,6 +50,81 @@ def test_health_checks_find_an_engine_that_stalls_while_idle(hermes_model):
         wait_for(lambda: server.http.get("/health").status_code == 503)
 
 
+def test_a_pause_of_the_whole_machine_is_no_stall(hermes_model):
+    with Server(hermes_model, "--stall-timeout", "2") as server, server.endless(n=8) as lines:
+        engine = server.engine
+        engine.suspend()
+        time.sleep(0.3)  # The server reads all that the engine has sent.
+        server.process.send_signal(signal.SIGSTOP)
+        time.sleep(3)
+        server.process.send_signal(signal.SIGCONT)
+        time.sleep(0.3)
+        engine.resume()
+        assert server.chat(messages=[user("Hi")], max_tokens=1)["choices"]
+        assert "error" not in "".join(itertools.islice(lines, 100))
+
+
+# After some CUDA errors, every later call fails. Here a pass of 77 rows is such an error.
+STICKY = """
+import sys
+if "scheduler.process" in sys.orig_argv:
+    from runtime.model import Model
+    forward = Model.forward
+    def fail(*_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+    def forward_or_break(model, spans):
+        if len(spans[0].tokens) == 77:
+            model.forward = model.wait = fail
+            fail()
+        return forward(model, spans)
+    Model.forward = forward_or_break
+"""
+
+
+def test_a_device_that_stays_broken_fails_health_and_the_server_exits(hermes_model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(STICKY)
+    with Server(hermes_model, env={"PYTHONPATH": str(tmp_path)}) as server:
+        assert server.post("/v1/completions", prompt=[5] * 77).status_code == 503
+        assert server.http.get("/health").status_code == 503
+        assert server.process.wait(30) == 1
+        assert "illegal memory access" in server.log
+
+
+def test_ctrl_c_says_what_it_waits_for_and_a_second_ends_the_streams(hermes_model):
+    with Server(hermes_model, "--kv-cache-memory", "1G") as server:
+        uploading = socket.create_connection(("127.0.0.1", server.port))
+        uploading.sendall(b"POST /tokenize HTTP/1.1\r\nContent-Length: 99\r\n\r\n{")
+        with uploading, server.endless(n=64) as lines:
+            server.process.send_signal(signal.SIGINT)
+            wait_for(lambda: "25 seconds for 2 open requests" in server.log)
+            server.process.send_signal(signal.SIGINT)
+            assert "shutting down" in last_event(lines)["error"]["message"]
+            assert server.process.wait(15) == 0
+        assert "Traceback" not in server.log
+
+
+def test_the_tuned_kernels_serve_without_a_usable_cache(hermes_model, tmp_path):
+    env = {
+        "NUMBA_CACHE_DIR": str(tmp_path),
+        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
+    }
+
+    def start():
+        with Server(hermes_model, env=env) as server:
+            assert server.say("Hello.").content == "Hello."
+            assert server.metric("model_info", path="tuned")
+            return "cache cannot be used" in server.log
+
+    assert not start()
+    for file in tmp_path.rglob("*.nb[ic]"):
+        file.write_bytes(file.read_bytes()[:100])
+    assert start()
+    assert all(file.stat().st_size != 100 for file in tmp_path.rglob("*.nbi"))
+    (tmp_path / "file").touch()  # Nobody, not even root, can make a folder under a file.
+    env["NUMBA_CACHE_DIR"] = str(tmp_path / "file/cache")
+    assert start()
+
+
 def test_a_killed_server_leaves_no_engine(hermes_model):
     with Server(hermes_model) as server, server.endless(n=8):
         engine = server.engine

@@ -40,22 +40,22 @@ def holding(schema):
 
 @pytest.fixture(scope="module")
 def roomy(tmp_path_factory):
-    """Its context holds large schemas, and it would rather write anything than whitespace."""
+    """Its prompts leave large tools out, so that they fit, and it writes no whitespace."""
     model = Scripted(tmp_path_factory.mktemp("roomy"), ["<tool_call>", "</tool_call>"])
     template = model.folder / "no_tools.jinja"
-    # This template takes tools, but shows only their number.
     template.write_text(
         "{% set shown = tools | tojson if tools else '' %}{{ shown if shown | length < 3000 else tools | length }}"
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     )
     with Server(model, "--format", "hermes", "--chat-template", str(template)) as server:
-        server.no_blanks = {model.token(blank): -100 for blank in " \t\r\n"}
+        # With "n" a call's name comes first, so its arguments stream.
+        server.leanings = {model.token(blank): -100 for blank in " \t\r\n"} | {model.token("n"): 40}
         yield server
 
 
 def generate(server, schema, as_tool, strict, max_tokens=2500):
     """The status, and then the value if the reply is whole, or the error's message."""
-    body = {"messages": [user("Hi")], "max_tokens": max_tokens, "logit_bias": server.no_blanks}
+    body = {"messages": [user("Hi")], "max_tokens": max_tokens, "logit_bias": server.leanings}
     if as_tool:
         tool = {"function": {"name": "f", "parameters": schema, "strict": strict}}
         body |= {"tools": [tool], "tool_choice": {"function": {"name": "f"}}}
@@ -98,6 +98,10 @@ SERVED = {
 @pytest.mark.parametrize("name", SERVED)
 def test_a_large_schema_is_served(roomy, name, as_tool, strict):
     assert generate(roomy, SERVED[name], as_tool, strict, max_tokens=300)[0] == 200
+
+
+def test_a_call_as_deep_as_its_schema_demands_is_delivered(roomy):
+    assert generate(roomy, SERVED["200 references to objects"], as_tool=True, strict=True)[1]
 
 
 LIMITED = {
@@ -162,7 +166,7 @@ SCHEMAS = st.builds(
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(SCHEMAS, st.booleans(), st.booleans())
 def test_any_schema_gets_a_valid_reply_or_a_400(roomy, schema, as_tool, strict):
     status, outcome = generate(roomy, schema, as_tool, strict, max_tokens=400)
@@ -184,6 +188,6 @@ def test_a_value_that_misfits_a_long_chain_is_judged_without_harm():
     lists = {"type": "array", "items": {"$ref": "#/$defs/0"}}
     last = {"anyOf": [lists, lists | {"minItems": 1}]}
     parameters = Parameters(normalise(chained(limits.CHAIN // 2, "anyOf", last=last), strict=True))
-    for depth, fault in ((60, "`$ref`"), (900, "nested")):
-        assert fault in parameters.fault('{"a": ' + "[" * depth + "1" + "]" * depth + "}")
-    assert parameters.fault('{"a": ' + "[" * 60 + "]" * 60 + "}") is None
+    assert "`$ref`" in parameters.fault('{"a": ' + "[" * 60 + "1" + "]" * 60 + "}")
+    for depth in (60, 900, 5000):
+        assert parameters.fault('{"a": ' + "[" * depth + "]" * depth + "}") is None

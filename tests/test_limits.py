@@ -4,8 +4,12 @@ import json
 import socket
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from server import limits
+from server import bodies, limits
+from server.conversation import SLICE
+from server.errors import ApiError
 from tests.checkpoints import POISON, Scripted
 from tests.serving import Server, answer, closed, function, user
 
@@ -28,6 +32,8 @@ SIZED = {
     "logit_bias": (limits.LOGIT_BIASES, lambda n: {"logit_bias": dict.fromkeys(range(n), 1)}),
     "nested": (limits.JSON_DEPTH, lambda n: {"extra": nested(n - 1)}),
     "JSON values": (limits.JSON_VALUES, lambda n: {"extra": [0] * (n - 6)}),
+    "JSON objects": (limits.JSON_OBJECTS, lambda n: {"extra": [{}] * (n - 2)}),
+    "digits": (limits.INTEGER_DIGITS, lambda n: {"extra": 10 ** (n - 1)}),
     "schemas": (
         limits.SCHEMA_BYTES,
         lambda n: {
@@ -157,11 +163,45 @@ def test_a_schema_that_expands_without_bound_is_refused(server):
     assert (response.status_code, "expand" in response.text) == (400, True)
 
 
-def test_a_body_that_never_ends_is_refused(hermes_model, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("from server import limits; limits.BODY_SECONDS = 1")
-    with (
-        Server(hermes_model, env={"PYTHONPATH": str(tmp_path)}) as server,
-        socket.create_connection(("127.0.0.1", server.port), timeout=30) as client,
-    ):
-        client.sendall(f"POST {CHAT} HTTP/1.1\r\nContent-Length: 99\r\n\r\n{{".encode())
-        assert client.recv(100).startswith(b"HTTP/1.1 408")
+@pytest.mark.parametrize(
+    ("path", "field"),
+    [(CHAT, "messages"), ("/v1/responses", "input"), ("/v1/messages", "messages")],
+)
+def test_half_a_million_wrong_parts_are_refused_at_the_first(server, path, field):
+    response = server.post(path, **{field: [user([1] * 490_000)]})
+    assert (response.status_code, f"{field}[0].content[0]" in response.text) == (400, True)
+
+
+def test_a_huge_text_is_counted_exactly_or_refused_in_json(server):
+    text = "1," * 1_000_000
+    assert (
+        server.ok("/tokenize", prompt=text)["tokens"]
+        == server.ok("/tokenize", prompt="1,")["tokens"] * 1_000_000
+    )
+    counts = [
+        server.ok("/v1/messages/count_tokens", messages=[user(t)])["input_tokens"]
+        for t in ("1,", text)
+    ]
+    assert counts[1] - counts[0] == len(text) - 2
+    spaces = " " * (limits.BODY_BYTES - 100)
+    assert "word break" in server.post("/tokenize", prompt=spaces).json()["error"]["message"]
+    assert (
+        server.post(CHAT, messages=[user(spaces)]).json()["error"]["code"]
+        == "context_length_exceeded"
+    )
+
+
+def test_many_choices_of_a_large_grammar_are_refused(server):
+    shape = answer({"enum": list(range(20_000))})
+    assert server.post(CHAT, **HELLO, n=2, response_format=shape).status_code == 200
+    assert server.post(CHAT, **HELLO, n=128, response_format=shape).json()["error"]["param"] == "n"
+
+
+@given(st.text('\\",[{a', max_size=12), st.integers(0, 20))
+def test_values_are_counted_wherever_a_slice_cuts_a_string(text, shift):
+    def body(count):
+        return json.dumps({"a": "a" * (SLICE - 7 - shift) + text, "b": [0] * count}).encode()
+
+    assert bodies.parse(body(limits.JSON_VALUES - 2))
+    with pytest.raises(ApiError, match="JSON values"):
+        bodies.parse(body(limits.JSON_VALUES - 1))

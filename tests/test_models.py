@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from runtime.batch import Span
+from runtime.batch import LIMITS, Span
 from runtime.errors import LoadError
-from runtime.model import Model
+from runtime.model import Model, largest_step
 from runtime.options import ModelOptions
 from tests.families import (
     FAMILIES,
@@ -164,6 +164,8 @@ def test_mxfp4_checkpoint_is_expanded_at_load(tmp_path):
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
     assert worst_error(load(tmp_path), reference) < 2e-4
+    edit_config(tmp_path, dtype=None)  # as gpt-oss is published
+    assert load(tmp_path).precision == "bfloat16"
 
 
 LONGROPE = rope(
@@ -231,3 +233,55 @@ def test_the_docs_list_the_families_that_are_tested():
     rows = [line for line in page.splitlines() if line.startswith(("| Fused", "| Stock"))]
     listed = {word for row in rows for word in row.split("|")[2].split("`")[1::2]}
     assert listed == {name.partition("/")[0] for name in FAMILIES}
+
+
+@pytest.mark.parametrize("name", ["lfm2", "qwen3_5_text"])
+@pytest.mark.parametrize(("dtype", "int8"), [("float32", False), ("bfloat16", True)])
+def test_a_known_family_whose_mixer_is_renamed_is_refused(name, dtype, int8, tmp_path, monkeypatch):
+    save_random(make_config(name), tmp_path)
+    monkeypatch.setattr("runtime.stock.network.MIXERS", ("Renamed",))
+    with pytest.raises(LoadError, match="off transformers"):
+        load(tmp_path, dtype=dtype, int8=int8)
+
+
+def test_rounding_to_int8_is_not_blamed_on_the_model(tmp_path):
+    """Trained weights have outliers, which leave the rest of their row few levels."""
+    reference = save_random(make_config("granite"), tmp_path)
+    for layer in reference.model.layers:
+        layer.mlp.up_proj.weight[:, 0] = 20
+        layer.post_attention_layernorm.weight[0] = 0
+    reference.save_pretrained(tmp_path)
+    assert 0.06 < worst_error(load(tmp_path, int8=True), reference) < 1
+
+
+def test_the_kernels_pass_their_check_at_an_attention_scale_of_one(tmp_path):
+    save_random(make_config("gemma4_text", head_dim=256, global_head_dim=512), tmp_path)
+    assert load(tmp_path, dtype="bfloat16").path == "stock"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_dtype_that_the_config_does_not_state_is_the_weights_own(dtype, tmp_path):
+    save_random(make_config("gpt_oss"), tmp_path).to(dtype).save_pretrained(tmp_path)
+    edit_config(tmp_path, dtype=None)
+    assert f"torch.{load(tmp_path).precision}" == str(dtype)
+
+
+@pytest.mark.parametrize("longest", [100, 1024, 4000, 131_072])
+def test_the_trial_step_is_full_and_stays_within_the_models_positions(longest):
+    limits = LIMITS["cuda"]
+    spans = largest_step(limits, longest, lambda: None)
+    assert max(len(span.tokens) for span in spans) <= longest
+    assert sum(len(span.tokens) for span in spans) == limits.rows
+    assert sum(span.outputs for span in spans) == limits.outputs
+
+
+def test_a_driver_that_is_too_old_is_named(tmp_path, monkeypatch, caplog):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040).")
+
+    save_random(make_config("llama"), tmp_path)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    assert Model(ModelOptions(tmp_path, kv_cache_memory=1 << 20)).device.type == "cpu"
+    assert "too old" in caplog.text
+    with pytest.raises(LoadError, match="too old"):
+        Model(ModelOptions(tmp_path, device="cuda"))

@@ -25,8 +25,9 @@ class World:
         self.tenants = {}
         self.rows = 0
 
-    def add(self, tokens, new_tokens, tenant="", uncached=False):
-        sequence = Sequence(len(self.tenants), list(tokens), self.pool.root(tenant), uncached)
+    def add(self, tokens, new_tokens, tenant="", uncached=False, request=None):
+        number, root = len(self.tenants), self.pool.root(tenant)
+        sequence = Sequence(number, list(tokens), root, uncached, tenant, request or -number)
         self.lengths[sequence] = len(tokens) + new_tokens
         self.tenants[sequence] = tenant
         self.planner.add(sequence)
@@ -80,9 +81,12 @@ class Machine(RuleBasedStateMachine):
         new=st.integers(1, 70),
         tenant=st.sampled_from("aab"),
         uncached=st.sampled_from([False, False, True]),
+        choices=st.sampled_from([1, 1, 2, 5]),
     )
-    def arrive(self, shared, own, new, tenant, uncached):
-        self.world.add([1] * shared + own, new, tenant, uncached)
+    def arrive(self, shared, own, new, tenant, uncached, choices):
+        request = len(self.world.tenants) + 1
+        for _ in range(choices):
+            self.world.add([1] * shared + own, new, tenant, uncached, request)
 
     @precondition(lambda self: self.world.lengths)
     @rule(choice=st.randoms(), requeue=st.booleans())
@@ -142,6 +146,34 @@ def test_a_short_prompt_overtakes_a_long_one_which_still_finishes():
         world.add([3 + index % 200] * 30, 1, str(index))
         world.step()
     assert long not in world.lengths
+
+
+def test_slots_are_shared_between_keys_and_then_between_a_keys_requests():
+    world = World(pages=60)
+    world.planner = Planner(world.pool, StepCosts(0, 0, 1e-3, 1e-4), Limits(24, 14, 8))
+    for request, key, expected in ((1, "a", [8]), (2, "a", [4, 4]), (3, "b", [2, 2, 4])):
+        for _ in range(10):
+            world.add([request], 30, key, request=request)
+        world.step()
+        world.step()
+        running = [sequence.request for sequence in world.planner.running]
+        assert [running.count(number) for number in range(1, request + 1)] == expected
+    world.drain()
+
+
+def test_small_prompts_pass_one_that_does_not_fit_yet_but_cannot_starve_it():
+    world = World(pages=32, max_rows=400)
+    world.add([1] * 600, 40)
+    world.step()
+    large, small = world.add([2] * 1000, 1), world.add([3] * 10, 1)
+    for _ in range(3):
+        world.step()
+    assert small not in world.lengths
+    assert large in world.planner.waiting
+    for index in range(100):
+        world.add([4 + index] * 10, 9)
+        world.step()
+    assert large not in world.lengths
 
 
 def test_step_costs_are_learned():

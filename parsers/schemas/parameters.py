@@ -39,12 +39,14 @@ class ValueSchema:
         return self._any_of([item(plain, index) for plain in self._of_type("array")])
 
     def fits(self, literal: str) -> bool:
-        """Whether a JSON text does."""
+        """Whether a JSON text does. One too deep to validate safely is left to the grammar."""
         try:
             value = json.loads(literal)
-        except (ValueError, RecursionError):
+        except ValueError:  # An integer is too long.
             return False
-        return not _is_too_deep(value) and validator(self._schema, self._root).is_valid(value)
+        except RecursionError:
+            return True
+        return _is_too_deep(value) or validator(self._schema, self._root).is_valid(value)
 
     @cached_property
     def _alternatives(self) -> list[Plain]:
@@ -77,7 +79,11 @@ class Parameters(ValueSchema):
         """Why a JSON text does not fit, or None if it does."""
         if not self.fits(literal):
             return self._explain(literal)
-        for key in json.loads(literal):
+        try:
+            keys = json.loads(literal)
+        except RecursionError:
+            return None
+        for key in keys:
             if all(
                 member(plain, key) is False and "patternProperties" not in plain
                 for plain in self._objects
@@ -88,14 +94,12 @@ class Parameters(ValueSchema):
     def _explain(self, literal: str) -> str:
         """References are not followed: through them, an error can take exponential time to word."""
         try:
-            if _is_too_deep(value := json.loads(literal)):
-                return f"it is nested more than {limits.VALUE_DEPTH} deep"
-            validator(without(self._schema, {"$ref", "$defs"})).validate(value)
+            validator(without(self._schema, {"$ref", "$defs"})).validate(json.loads(literal))
         except ValidationError as error:
             path = "/".join(map(str, error.instance_path))
             return f"{error.message:.300} (at #/{path:.200})"
-        except (ValueError, RecursionError):
-            return "a number or the nesting is too large"
+        except ValueError:
+            return "a number is too large"
         return "a value does not fit the schema that its `$ref` names"
 
     @cached_property

@@ -203,7 +203,7 @@ def _prepare_process(remote_code: bool, json_logs: bool) -> None:
     from scheduler.logs import configure_logs
 
     configure_logs(json_logs)
-    if json_logs or not sys.stderr.isatty():
+    if json_logs:
         disable_progress_bars()
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, lambda *_: sys.exit(0))

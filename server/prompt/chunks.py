@@ -10,6 +10,7 @@ import threading
 from array import array
 from collections.abc import Iterator
 from contextlib import nullcontext
+from itertools import pairwise
 
 from cachetools import LRUCache
 from tokenizers import Tokenizer
@@ -40,6 +41,11 @@ class ChunkedTokenizer:
         self._cache = LRUCache[bytes, "array[int]"](CACHE_BYTES, lambda a: ENTRY_BYTES + 4 * len(a))
         self._lock = threading.Lock()
         self._long_run = threading.Lock()  # One at a time, for the memory that it takes.
+        # If the text is not split into words first, only the vocabulary says where a token can lie.
+        self._pairs: set[tuple[str, str]] | None = None
+        if len({*tokenizer.encode("a b", add_special_tokens=False).word_ids}) == 1:
+            tokens = tokenizer.get_vocab(with_added_tokens=False)
+            self._pairs = {pair for token in tokens for pair in pairwise(token)}
 
     def chunks(self, text: str, tenant: str) -> Iterator[tuple["array[int]", int]]:
         """Each chunk's tokens, and where it ends. Tenants share no cached chunk."""
@@ -70,9 +76,16 @@ class ChunkedTokenizer:
         raise UnbrokenError
 
     def _is_boundary(self, text: str, at: int) -> bool:
-        """It is not where an added token, or one that spans words, lies across it."""
+        """Whether no token can lie across it, whatever comes before the context or after it."""
         before = self.encode(text[at - CONTEXT : at])
-        return self.encode(text[at - CONTEXT : at + CONTEXT])[: len(before)] == before
+        both = self._tokenizer.encode(text[at - CONTEXT : at + CONTEXT], add_special_tokens=False)
+        cut = len(before)
+        if not 0 < cut < len(both) or both.ids[:cut] != before:
+            return False
+        if both.word_ids[cut - 1] != both.word_ids[cut]:
+            return True
+        left, right = (str(self._tokenizer.id_to_token(i)) for i in both.ids[cut - 1 : cut + 1])
+        return self._pairs is not None and (left[-1], right[0]) not in self._pairs
 
     def encode(self, text: str) -> list[int]:
         """All at once."""

@@ -91,7 +91,9 @@ def read_text(
 
 def _load_tokenizer(folder: Path, remote_code: bool) -> Any:
     if (folder / "tekken.json").is_file() and not (folder / "tokenizer.json").is_file():
-        return convert_tekken_tokenizer(str(folder / "tekken.json"))
+        tokenizer = convert_tekken_tokenizer(str(folder / "tekken.json"))
+        tokenizer.add_bos_token = True  # Mistral's own encoder does, and the conversion does not.
+        return tokenizer
     # If mistral-common is installed, transformers prefers a backend that has no template.
     return AutoTokenizer.from_pretrained(
         folder, trust_remote_code=remote_code, mistral_format=False
