@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from pathlib import Path
 
 import torch
 
@@ -9,6 +10,7 @@ from runtime.errors import LoadError, one_line
 
 log = logging.getLogger("reins")
 
+NVIDIA_DEVICE = Path("/dev/nvidiactl")
 # In torch's words, the machine has no GPU to use. Any other reason is one that a user can fix.
 _NO_GPU = ("Found no NVIDIA driver", "not compiled with CUDA", "No CUDA GPUs are available")
 
@@ -20,7 +22,7 @@ def choose_device(name: str) -> torch.device:
         return torch.device(name)
     fault = _cuda_fault()
     if fault and name == "auto":
-        if not any(words in fault for words in _NO_GPU):
+        if NVIDIA_DEVICE.exists() or not any(words in fault for words in _NO_GPU):
             log.warning("The CPU serves, because CUDA does not start: %s", fault)
         return torch.device("cpu")
     device = torch.device("cuda" if name == "auto" else name)

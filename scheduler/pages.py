@@ -64,14 +64,19 @@ class PagePool:
             length += max(shared)
         return path, length
 
+    def shortfall(self, path: list[Page], cached: int, total: int) -> int:
+        """How many more pages `claim` would need. Sharing one that is in use costs none."""
+        shared = sum(page.users > 0 for page in path[: cached // PAGE_SIZE])
+        return pages_for(total) - shared - self.available
+
     def claim(self, path: list[Page], cached: int, total: int) -> list[Page] | None:
         """Pages for `total` tokens, the first `cached` taken from `path`. None if too few."""
+        if self.shortfall(path, cached, total) > 0:
+            return None
         whole, part = divmod(cached, PAGE_SIZE)
         # An idle page that we would only continue need not be copied.
         continued = bool(part) and not path[whole].users and len(path[whole].tokens) == part
         pages = path[: whole + continued]
-        if pages_for(total) - len(pages) + sum(not page.users for page in pages) > self.available:
-            return None
         for page in pages:
             self._use(page)
         if part and not continued:

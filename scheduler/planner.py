@@ -1,12 +1,13 @@
 """Decides which tokens of which sequences the next step computes. It holds no tensors."""
 
 from bisect import insort
+from collections import Counter
 from operator import attrgetter
 
-from runtime.batch import Limits
+from runtime.batch import PAGE_SIZE, Limits
 from scheduler.costs import StepCosts
 from scheduler.fairness import Shares
-from scheduler.pages import PagePool, common_length, pages_for
+from scheduler.pages import Page, PagePool, common_length, pages_for
 from scheduler.sequence import Sequence
 from scheduler.snapshots import Snapshots
 
@@ -131,11 +132,11 @@ class Planner:
         sequence.leader = self._leader(sequence, reusable, max(matched, cached + WORTH_WAITING))
         if sequence.leader:
             return False
-        if len(self.running) >= self._limits.sequences:
-            self._make_room(sequence)
-        while not (pages := self._pool.claim(path, cached, len(sequence.tokens))):
-            if not self._make_room(sequence):
-                return False
+        missing = self._pool.shortfall(path, cached, len(sequence.tokens))
+        if not self._make_room(sequence, missing, shared=path[: cached // PAGE_SIZE]):
+            return False
+        pages = self._pool.claim(path, cached, len(sequence.tokens))
+        assert pages
         sequence.pages, sequence.computed, sequence.state = pages, cached, state and state.copy()
         # Snapshot where this prompt leaves the cached prefix: later prompts often branch there too.
         sequence.landmarks.add(matched)
@@ -144,11 +145,21 @@ class Planner:
         insort(self.running, sequence, key=_by_age)
         return True
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Whether a sequence with more than its share could be preempted for this one."""
-        if displaced := Shares(self.running).displaced_by(sequence):
+    def _make_room(self, sequence: Sequence, missing: int, shared: list[Page]) -> bool:
+        """Preempts those with more than their share, but only if that frees a slot and the
+        `missing` pages. Freeing one of the `shared` pages gains nothing.
+        """
+        staying, leaving, released = list(self.running), [], Counter[Page]()
+        while missing > 0 or len(staying) >= self._limits.sequences:
+            if not (displaced := Shares(staying).displaced_by(sequence)):
+                return False
+            staying.remove(displaced)
+            leaving.append(displaced)
+            released.update(set(displaced.pages).difference(shared))
+            missing -= sum(released[page] == page.users for page in displaced.pages)
+        for displaced in leaving:
             self._preempt(displaced)
-        return displaced is not None
+        return True
 
     def _preempt(self, sequence: Sequence) -> None:
         self.requeue(sequence)

@@ -10,6 +10,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from server import limits
 from server.errors import ApiError
 
+_TOO_LARGE = f"The headers are larger than {limits.HEAD_BYTES} bytes."
+
 
 class Connection(HttpToolsProtocol):
     def __init__(self, refused: Callable[[ApiError], None], **settings: Any) -> None:
@@ -30,15 +32,17 @@ class Connection(HttpToolsProtocol):
         self._unset_keepalive_if_required()
         if self.cycle is None or self.cycle.response_complete:
             self._await_head()
-        if self._head_bytes > limits.HEAD_BYTES:
-            self.send_400_response(f"The headers are larger than {limits.HEAD_BYTES} bytes.")
-            return
         try:
             self._feed(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self.send_400_response("The request is not valid HTTP/1.1.")
-        if self._head_bytes:
-            self._head_bytes += len(data)
+            is_large = self._head_bytes > limits.HEAD_BYTES
+            self.send_400_response(_TOO_LARGE if is_large else "The request is not valid HTTP/1.1.")
+            return
+        if self._head_bytes:  # The head goes on, and the parser keeps it all.
+            # Some of a read may be the last request's body, so no one read is enough to refuse.
+            self._head_bytes += min(len(data), limits.HEAD_BYTES // 2)
+            if self._head_bytes > limits.HEAD_BYTES:
+                self.send_400_response(_TOO_LARGE)
 
     def _feed(self, data: bytes) -> None:
         try:
@@ -61,6 +65,9 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._stop_waiting()
+        self._head_bytes = len(self.url) + sum(len(name + value) for name, value in self.headers)
+        if self._head_bytes > limits.HEAD_BYTES:
+            raise ValueError(_TOO_LARGE)  # This stops the parser.
         self._head_bytes = 0
         super().on_headers_complete()
 
@@ -70,7 +77,13 @@ class Connection(HttpToolsProtocol):
 
     def _await_head(self) -> None:
         if not self._deadline:
-            self._deadline = self.loop.call_later(limits.HEAD_SECONDS, self.transport.close)
+            self._deadline = self.loop.call_later(limits.HEAD_SECONDS, self._time_out)
+
+    def _time_out(self) -> None:
+        if self._head_bytes:  # A connection that was opened and never used is no request.
+            message = f"The headers took over {limits.HEAD_SECONDS} seconds to arrive."
+            self._refused(ApiError(message, status=408))
+        self.transport.close()
 
     def _stop_waiting(self) -> None:
         if self._deadline:

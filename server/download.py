@@ -4,6 +4,7 @@ The small files come first. The weights come only once those show that the model
 """
 
 import glob
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -69,7 +70,8 @@ def _download(model: str, revision: str | None, wanted: list[str], unwanted: lis
             f"There is no folder or hub model {model!r}. Check the name, or set HF_TOKEN."
         ) from error
     except Exception as error:  # the network, the disk, or a mirror that answers in its own way
-        reason = str(error).partition("\n")[0][:200]
+        reason = textwrap.shorten(str(error), 200, placeholder="...")
+        also = ", --revision" if revision else ""
         raise StartError(
-            f"Cannot download {model} ({reason}). Check the name and the network."
+            f"Cannot download {model} ({reason}). Check the name{also} and the network."
         ) from error

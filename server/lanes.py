@@ -8,8 +8,6 @@ it has to queue for that, it is stopped and later starts again. So a job must be
 
 import asyncio
 import gc
-import heapq
-import itertools
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -33,7 +31,7 @@ THREADS = 8  # two for the lanes, and the rest for jobs that are slow to stop
 class Lanes:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(THREADS, "lanes")
-        self._quick = _SmallestFirst()
+        self._quick = _FairLock()
         self._slow = asyncio.Lock()
         # A key queues for the slow lane with one job at a time, so keys take turns.
         self._owners: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -41,9 +39,9 @@ class Lanes:
         self._trimmer = Trimmer()
 
     async def run(self, work: Callable[[], T], size: int, owner: str) -> T:
-        """`size` is the body's. Cancelling this call stops the work."""
+        """`size` is the body's, or a guess at it. Cancelling this call stops the work."""
         async with AsyncExitStack() as slow_lane:
-            async with self._quick.turn(size):
+            async with self._quick.turn(owner, size):
                 job = _Job(work, self._threads)
                 if await job.wait(QUICK_SECONDS):
                     return job.result()
@@ -130,30 +128,41 @@ class _Job(Generic[T]):
             return failure
 
 
-class _SmallestFirst:
-    """A lock that goes to the smallest request, since that is likely to be the quickest."""
+class _FairLock:
+    """It goes to the key that has held it least, and to that key's smallest request, which is
+    likely to be its quickest.
+    """
 
     def __init__(self) -> None:
-        self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []
-        self._arrivals = itertools.count()
+        self._waiting: dict[asyncio.Future[None], tuple[str, int]] = {}
+        self._seconds: dict[str, float] = defaultdict(float)  # since it was last free
         self._held = False
 
     @asynccontextmanager
-    async def turn(self, size: int) -> AsyncIterator[None]:
+    async def turn(self, owner: str, size: int) -> AsyncIterator[None]:
         granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._waiting, (size, next(self._arrivals), granted))
+        self._waiting[granted] = owner, size
         self._grant()
         try:
             await granted
-            yield
+            started = time.monotonic()
+            try:
+                yield
+            finally:
+                self._seconds[owner] += time.monotonic() - started
         finally:
-            if not granted.cancelled():
-                self._held = False
-                self._grant()
+            del self._waiting[granted]
+            self._held = self._held and granted.cancelled()
+            self._grant()
 
     def _grant(self) -> None:
-        while self._waiting and not self._held:
-            *_, granted = heapq.heappop(self._waiting)
-            if not granted.cancelled():
-                self._held = True
-                granted.set_result(None)
+        if self._held:
+            return
+        waiting = {
+            f: (self._seconds[o], size) for f, (o, size) in self._waiting.items() if not f.done()
+        }
+        if waiting:
+            self._held = True
+            min(waiting, key=waiting.__getitem__).set_result(None)
+        else:
+            self._seconds.clear()

@@ -26,7 +26,7 @@ from server.connections import Connection
 from server.download import Checkpoint
 from server.listener import BACKLOG
 from server.prompt.language import ModelText
-from server.service import SHUTTING_DOWN, Service
+from server.service import Service
 from server.settings import Settings
 
 log = logging.getLogger("reins")
@@ -131,7 +131,7 @@ class _Server(uvicorn.Server):
         self._loop.call_later(grace, self._end_requests)
 
     def _end_requests(self) -> None:
-        self._service.engine.fail_all(SHUTTING_DOWN)
+        self._service.end_requests()
         self._loop.call_later(SENDING_SECONDS, self._drop_connections)
 
     def _drop_connections(self) -> None:

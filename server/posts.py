@@ -14,8 +14,10 @@ from pydantic import TypeAdapter, ValidationError
 from server import bodies
 from server.dialects.writer import Writer
 from server.errors import ApiError
-from server.service import Service, while_connected
+from server.service import Service
 from server.uploads import decompressed
+
+USUAL_COMPRESSION = 10
 
 
 class Generate(NamedTuple):
@@ -43,8 +45,9 @@ class JsonRoute(APIRoute):
 
         async def prepared(service: Service, http: Request) -> Generate | Response:
             async with service.uploads.body(http) as sent:
-                job = service.lanes.run(partial(prepare, sent, http), len(sent), http.state.owner)
-                return await while_connected(http, job)
+                size = len(sent) * (USUAL_COMPRESSION if "content-encoding" in http.headers else 1)
+                job = service.lanes.run(partial(prepare, sent, http), size, http.state.owner)
+                return await service.while_connected(http, job)
 
         async def handler(http: Request) -> Response:
             service: Service = http.app.state.service

@@ -163,7 +163,7 @@ class Preparer:
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < size:
                 message = f"`{field}` has token {token}, but ids run from 0 to {size - 1}."
-                raise ApiError(message, field)
+                raise ApiError(message, field, summary=f"`{field}` has an unknown token.")
 
     def _reins(self, conversation: Conversation, options: Options) -> Reins:
         mode = options.steering or self._settings.steering

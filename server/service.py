@@ -51,6 +51,7 @@ class Service:
         self.metrics = Metrics(model, text, lambda: engine.stats)
         self.responses = ResponseStore(limits.STORED_RESPONSE_BYTES)
         self.draining = False
+        self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     @property
     def unavailable(self) -> str | None:
@@ -69,11 +70,32 @@ class Service:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(run.close)
             if not stream:
-                return json_response(await while_connected(http, _whole(run, writer)), 200, headers)
+                return json_response(
+                    await self.while_connected(http, _whole(run, writer)), 200, headers
+                )
             # Headers leave before the first event, so a refusal must be known by now.
-            await while_connected(http, run.accepted())
-            events = _events(run, writer, self.settings.keep_alive_seconds)
+            await self.while_connected(http, run.accepted())
+            refused = partial(self.refused, route=http.url.path)
+            events = _events(run, writer, self.settings.keep_alive_seconds, refused)
             return _Stream(events, headers, self.settings.grace_seconds, cleanup.pop_all().close)
+
+    async def while_connected(self, http: HttpRequest, work: Coroutine[Any, Any, T]) -> T:
+        """The body has been read, so the only message left to receive is a disconnect."""
+        task, gone = asyncio.ensure_future(work), asyncio.ensure_future(http.receive())
+        outcomes: list[asyncio.Future[Any]] = [task, gone, self._ended]
+        try:
+            await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
+            if task.done():
+                return task.result()
+            raise ClientDisconnect if gone.done() else ApiError(SHUTTING_DOWN, status=503)
+        finally:
+            task.cancel()
+            gone.cancel()
+
+    def end_requests(self) -> None:
+        self.engine.fail_all(SHUTTING_DOWN)
+        if not self._ended.done():
+            self._ended.set_result(None)
 
     def _check_room(self, requests: list[Request]) -> None:
         """Each key has a queue of its own, and many choices may not take its last places."""
@@ -118,7 +140,9 @@ class _Stream(EventSourceResponse):
             self._close()
 
 
-async def _events(run: Run, writer: Writer, patience: float) -> AsyncIterator[bytes]:
+async def _events(
+    run: Run, writer: Writer, patience: float, refused: Callable[[ApiError], None]
+) -> AsyncIterator[bytes]:
     def written(updates: list[tuple[int, Update]]) -> bytes:
         return writer.encode([chunk for update in updates for chunk in writer.record(*update)])
 
@@ -141,6 +165,8 @@ async def _events(run: Run, writer: Writer, patience: float) -> AsyncIterator[by
     except Exception as error:  # a stream that merely stops would pass for an answer
         if not isinstance(error, ApiError):
             log.exception("A stream failed")
+        elif error.status_code != 500:
+            refused(error)
         known = error if isinstance(error, ApiError) else ApiError("The server failed.", status=500)
         yield writer.encode([writer.failure(known)], last=True)
 
@@ -157,16 +183,3 @@ async def _aside(writer: Writer, write: Callable[[], bytes]) -> bytes:
     if sum(len(choice.logprobs) for choice in writer.choices) < MANY_LOGPROBS:
         return write()
     return await asyncio.get_running_loop().run_in_executor(_large_replies, write)
-
-
-async def while_connected(http: HttpRequest, work: Coroutine[Any, Any, T]) -> T:
-    """The body has been read, so the only message left for the server to give is a disconnect."""
-    task, gone = asyncio.ensure_future(work), asyncio.ensure_future(http.receive())
-    try:
-        await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
-        if not task.done():
-            raise ClientDisconnect
-        return task.result()
-    finally:
-        task.cancel()
-        gone.cancel()

@@ -77,11 +77,13 @@ def test_headers_without_end_are_refused(server):
         for _ in range(100_000):
             client.sendall(b"X-More: " + b"a" * 1000 + b"\r\n")
     assert "headers are larger" in server.log
+    for size, status in ((limits.HEAD_BYTES - 999, 200), (limits.HEAD_BYTES, 400)):
+        assert server.http.get("/health", headers={"X-More": "a" * size}).status_code == status
 
 
 def test_a_number_too_large_for_a_float_leaves_messages_as_it_was_written(server):
     call = HERMES_CALL.replace('"city": "Oslo"', '"big": 1e999, "fine": 0.10000000000000000001')
-    tool = {"name": "weather", "input_schema": {"type": "object"}}
+    tool = {"name": "weather", "input_schema": {"additionalProperties": {"type": "number"}}}
     request = server.dictate(
         call, tools=[{"function": {"name": "weather", "parameters": tool["input_schema"]}}]
     )

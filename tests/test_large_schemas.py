@@ -90,6 +90,8 @@ SERVED = {
     "a constant list of 40": holding({"const": list(range(40))}),
     "maxItems of 2^32 - 1": holding({"type": "array", "items": FLAG, "maxItems": 2**32 - 1}),
     "maxLength of 2^63": holding({"type": "string", "maxLength": 2**63}),
+    "a oneOf of 2,000 constants": holding({"oneOf": [{"const": n} for n in range(2000)]}),
+    "the range of int64": holding({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}),
     "an enum of 30,000": holding({"enum": [f"value {n}" for n in range(30_000)]}),
 }
 
@@ -98,6 +100,13 @@ SERVED = {
 @pytest.mark.parametrize("name", SERVED)
 def test_a_large_schema_is_served(roomy, name, as_tool, strict):
     assert generate(roomy, SERVED[name], as_tool, strict, max_tokens=300)[0] == 200
+
+
+@pytest.mark.parametrize("length", [2, 15, 16, 17, 18, 33, 70])
+def test_a_part_that_can_hold_no_value_is_left_out_at_any_depth(roomy, length):
+    assert generate(roomy, chained(length, "optional", last=False), as_tool=False, strict=True)[1]
+    status, message = generate(roomy, chained(length, "required", last=False), False, True)
+    assert (status, "no value can fit" in message) == (400, True)
 
 
 def test_a_call_as_deep_as_its_schema_demands_is_delivered(roomy):

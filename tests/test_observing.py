@@ -99,7 +99,11 @@ def test_the_banner_and_metrics_say_how_the_model_is_served(server, tmp_path):
         context_cut_by_memory="false",
     )
     save_random(make_config("gemma2"), tmp_path)
-    save_tokenizer(tmp_path, byte_tokenizer(), "{% for m in messages %}{{ m.content }}{% endfor %}")
+    save_tokenizer(
+        tmp_path,
+        byte_tokenizer(["<think>", "</think>"]),
+        "{% for m in messages %}{{ m.content }}{% endfor %}",
+    )
     for dtype, path in (("float32", "stock"), ("float16", "plain")):
         with Server(tmp_path, "--dtype", dtype, "--kv-cache-memory", "128K") as other:
             assert all(

@@ -176,6 +176,16 @@ def test_small_prompts_pass_one_that_does_not_fit_yet_but_cannot_starve_it():
     assert large not in world.lengths
 
 
+def test_nothing_is_preempted_for_a_prompt_that_would_still_not_fit():
+    world = World(pages=64, max_rows=400)
+    world.add([1] * 900, 30, "a")
+    world.step()
+    world.add([2] * 1500, 1, "b")
+    world.add([3] * 10, 20, "a")
+    world.drain()
+    assert world.planner.preemptions == 0
+
+
 def test_step_costs_are_learned():
     costs = StepCosts(0, 0, floor=0.1, per_row=0.0001)
     for work in [1, 300] * 150:

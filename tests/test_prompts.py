@@ -1,7 +1,6 @@
 """Conversations through published chat templates, and through the tokenizer."""
 
 import json
-from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -202,7 +201,7 @@ def test_only_our_own_calls_keep_their_spacing():
     history = tool_round('{"query":"a"}')
     assert '{"query": "a"}' in text("", history)
     ours = history[1].calls[0]._replace(id=CallIds(FORMATS["smollm2"], []).new("find", 0))
-    assert '{"query":"a"}' in text("", [history[0], replace(history[1], calls=(ours,)), history[2]])
+    assert '{"query":"a"}' in text("", [history[0], history[1]._replace(calls=(ours,)), history[2]])
 
 
 def test_results_are_shown_in_the_order_of_their_calls():

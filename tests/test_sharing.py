@@ -4,8 +4,10 @@ never ends, so the light work can finish only if it does not wait.
 
 import contextlib
 import json
+import signal
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -59,6 +61,16 @@ def test_light_requests_pass_heavy_ones_whose_work_stops_when_they_hang_up(share
     wait_for(lambda: shared.metric("refusals_total", reason="disconnected") == gone + 12)
     wait_for(lambda: is_idle(process))
     assert shared.chat(**HELLO, chat_template_kwargs={"rounds": 8})["choices"]
+
+
+def test_a_second_ctrl_c_answers_those_that_are_still_being_prepared(tmp_path):
+    with Server(Scripted(tmp_path, template=SLOW_TEMPLATE)) as server, ThreadPoolExecutor() as pool:
+        reply = pool.submit(server.post, CHAT, **HELLO, chat_template_kwargs={"rounds": 100_000})
+        wait_for(lambda: not is_idle(psutil.Process(server.process.pid)))
+        server.process.send_signal(signal.SIGINT)
+        wait_for(lambda: "1 open request" in server.log)
+        server.process.send_signal(signal.SIGINT)
+        assert (reply.result().status_code, server.process.wait(30)) == (503, 0)
 
 
 def test_work_without_end_is_refused_at_the_limit(tmp_path):

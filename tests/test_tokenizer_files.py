@@ -1,11 +1,15 @@
 """Checkpoints whose tokenizer is in another file than tokenizer.json."""
 
-import base64
 import json
+import shutil
+from importlib.resources import files
 from pathlib import Path
 
 import sentencepiece
+from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
+from server.prompt.language import read_text
+from tests.checkpoints import byte_tokenizer, save_tokenizer
 from tests.families import make_config, save_random
 from tests.serving import Server, answer, user
 
@@ -41,32 +45,13 @@ def test_a_sentencepiece_model(tmp_path):
 
 
 def test_a_tekken_file(tmp_path):
-    save_random(make_config("mistral"), tmp_path)
-    pieces = [bytes([byte]) for byte in range(256)] + [b"Th", b"The"]
-    specials = [
-        "<unk>",
-        "<s>",
-        "</s>",
-        "[INST]",
-        "[/INST]",
-        *(f"<SPECIAL_{n}>" for n in range(5, 11)),
-        "<pad>",
-    ]
-    tekken = {
-        "config": {
-            "pattern": r" ?\p{L}+|\s+|.",
-            "num_vocab_tokens": len(pieces),
-            "default_vocab_size": len(pieces) + len(specials),
-            "default_num_special_tokens": len(specials),
-            "version": "v7",
-        },
-        "vocab": [
-            {"rank": n, "token_bytes": base64.b64encode(p).decode()} for n, p in enumerate(pieces)
-        ],
-        "special_tokens": [
-            {"rank": n, "token_str": s, "is_control": True} for n, s in enumerate(specials)
-        ],
-    }
-    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    """It is Mistral Nemo's, which mistral-common carries."""
+    save_random(make_config("mistral", vocab_size=131_072), tmp_path)
+    shutil.copy(files("mistral_common") / "data/tekken_240718.json", tmp_path / "tekken.json")
+    own = Tekkenizer.from_file(tmp_path / "tekken.json")
     with Server(tmp_path) as server:
-        check_serving(server, [1, *(len(specials) + rank for rank in [257, *TEXT[3:].encode()])])
+        check_serving(server, own.encode(TEXT, bos=True, eos=False))
+        assert "format   mistral\n" in server.log
+    # With a tokenizer.json as well, transformers would choose a backend that we cannot use.
+    save_tokenizer(tmp_path, byte_tokenizer())
+    assert read_text(tmp_path, None, None, False).has_template

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from functools import lru_cache
 from json.encoder import encode_basestring, encode_basestring_ascii
+from typing import Any
 
 import regex
 from llguidance import LLMatcher, regex_to_lark
@@ -18,6 +19,7 @@ from parsers.schemas.normal import Relax
 from parsers.shapes import JSON, Literals
 
 CHECK_WORK = 20  # for asking llguidance about one scalar
+LARGEST_BOUND = 2**63 - 1024  # the last double that fits an int64
 CLASS_WORK = 100  # for finding the characters in one class of a pattern
 
 _UNICODE = rf"\\u([0-9a-cA-CeEfF]{HEX}|[dD][0-7]){HEX}{{2}}|{SURROGATE_PAIR}"  # no lone surrogate
@@ -77,11 +79,21 @@ def enforceable(plain: Plain, relax: Relax) -> Plain | None:
         refusal = fault(native(kept | {keyword: value}))
         if "Unsatisfiable" in refusal:
             return None
-        if refusal:
+        if refusal and (nearest := _nearest_bound(plain["type"], keyword, value)):
+            kept[keyword] = nearest
+        elif refusal:
             relax(keyword)
         else:
             kept[keyword] = value
     return kept
+
+
+def _nearest_bound(kind: str, keyword: str, value: Any) -> int | None:
+    """A type's whole range is often written out, and int64's is just past what llguidance reads."""
+    if kind != "integer" or not keyword.lower().endswith(("minimum", "maximum")):
+        return None
+    bound = -LARGEST_BOUND if keyword.lower().endswith("minimum") else LARGEST_BOUND
+    return bound if value * bound >= bound * bound else None
 
 
 def number(lark: Lark, plain: Plain) -> str:

@@ -7,12 +7,13 @@ A rule of None means that no value can fit.
 import json
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
+from itertools import islice
 from typing import Any
 
 from parsers.grammar import scalars
 from parsers.grammar.lark import BLANK, NOTHING, Lark, Text, either, quote
 from parsers.grammar.members import Member, Members, Punctuation, Step, members, sequence
-from parsers.schemas import Schema, SchemaError, limits, type_of
+from parsers.schemas import Schema, limits, type_of
 from parsers.schemas.flatten import Flattener, Plain, named_keys
 from parsers.schemas.normal import relaxer
 from parsers.schemas.validation import validator
@@ -26,6 +27,10 @@ _WORDS = {True: ("true", "True"), False: ("false", "False"), None: ("null", "Non
 _BARE_KEY = r'/[^\s:,{}\[\]<"]([^:,{}\[\]<]*[^\s:,{}\[\]<])?/'
 DEEPEST = 16  # Below this, rules are built later, so that a chain cannot exhaust the stack.
 _UNENFORCEABLE = ("uniqueItems", "minProperties", "maxProperties")
+
+
+class _BrokenPromiseError(Exception):
+    """Its argument is the key of a schema that was taken to hold a value, and holds none."""
 
 
 class Order(Enum):
@@ -84,16 +89,32 @@ class ValueGrammar:
     def _recursive_value(self, key: str, schema: Schema) -> str | None:
         if key in self._recursive:
             self._promised.add(key)
-            return self._recursive[key]
-        self._recursive[key] = self._lark.reserve()
-        if self._depth >= DEEPEST:
-            self._promised.add(key)
-            self._postponed.append((key, schema))
+        elif not self._depth:
+            self._define_all(key, schema)
         else:
-            self._define(key, schema)
-        while self._postponed and not self._depth:
-            self._define(*self._postponed.pop())
+            self._recursive[key] = self._lark.reserve()
+            if self._depth < DEEPEST:
+                self._define(key, schema)
+            else:
+                self._promised.add(key)
+                self._postponed.append((key, schema))
         return self._recursive[key]
+
+    def _define_all(self, key: str, schema: Schema) -> None:
+        """If a rule that others already name turns out to hold no value, they are built again."""
+        known = len(self._recursive)
+        while key not in self._recursive:
+            try:
+                with self._lark.transaction():
+                    self._recursive[key] = self._lark.reserve()
+                    self._postponed = [(key, schema)]
+                    while self._postponed:
+                        self._define(*self._postponed.pop())
+            except _BrokenPromiseError as broken:
+                self._recursive = dict(islice(self._recursive.items(), known)) | {
+                    broken.args[0]: None
+                }
+                self._promised, self._depth, known = set(), 0, known + 1
 
     def _define(self, key: str, schema: Schema) -> None:
         self._depth += 1
@@ -102,7 +123,7 @@ class ValueGrammar:
         if rule:
             self._lark.define(str(self._recursive[key]), [rule])
         elif key in self._promised:
-            raise SchemaError("a recursive or deeply nested part of it can hold no value")
+            raise _BrokenPromiseError(key)
         else:
             self._recursive[key] = None
 

@@ -106,6 +106,11 @@ class Flattener:
         return None if merged.get("enum") == [] else merged
 
     def _exclusive(self, options: list[list[Plain]]) -> bool:
+        plains = [plain for option in options for plain in option]
+        if all("enum" in p and p["type"] not in ("array", "object") for p in plains):
+            # This is how an enum with a title for each value is written, and it may be long.
+            values = [(p["type"] == "boolean", value) for p in plains for value in set(p["enum"])]
+            return len(values) == len(set(values))
         pairs = ((a, b) for x, y in combinations(options, 2) for a in x for b in y)
         return all(self._disjoint(a, b) for a, b in pairs)
 

@@ -1,6 +1,7 @@
 """What the parser asks of a tool's schema: each value's types, and whether a finished call fits."""
 
 import json
+import sys
 from collections.abc import Collection
 from functools import cached_property
 from typing import Any
@@ -41,7 +42,7 @@ class ValueSchema:
     def fits(self, literal: str) -> bool:
         """Whether a JSON text does. One too deep to validate safely is left to the grammar."""
         try:
-            value = json.loads(literal)
+            value = _read(literal)
         except ValueError:  # An integer is too long.
             return False
         except RecursionError:
@@ -94,7 +95,7 @@ class Parameters(ValueSchema):
     def _explain(self, literal: str) -> str:
         """References are not followed: through them, an error can take exponential time to word."""
         try:
-            validator(without(self._schema, {"$ref", "$defs"})).validate(json.loads(literal))
+            validator(without(self._schema, {"$ref", "$defs"})).validate(_read(literal))
         except ValidationError as error:
             path = "/".join(map(str, error.instance_path))
             return f"{error.message:.300} (at #/{path:.200})"
@@ -105,6 +106,12 @@ class Parameters(ValueSchema):
     @cached_property
     def _objects(self) -> list[Plain]:
         return [closed(plain) for plain in self._of_type("object")] or [{}]
+
+
+def _read(literal: str) -> Any:
+    """1e999 is a number, but the validator would take its infinity for null."""
+    largest = sys.float_info.max
+    return json.loads(literal, parse_float=lambda text: max(-largest, min(float(text), largest)))
 
 
 def _is_too_deep(value: Any) -> bool:

@@ -56,7 +56,7 @@ def chat(
             case "/think" | "/no_think" as switch:
                 request["reasoning_effort"] = "medium" if switch == "/think" else "none"
                 continue
-            case command if re.fullmatch(r"(/[a-z?]*)?", command):
+            case command if re.fullmatch(r"(/[a-z_?]*|/(no_)?think \w+)?", command):
                 _show(HELP if command else "", dim=True)
                 continue
         messages.append({"role": "user", "content": line})

@@ -131,10 +131,6 @@ def serve(
     from server.settings import Settings
 
     keys = _split(api_key)
-    if api_key and not keys:
-        fail("--api-key is empty. Give a key, or leave the flag out.")
-    if not (keys or allow_no_api_key or is_loopback(host)):
-        fail(f"Anyone who reaches {host} could use this. Pass --api-key or --allow-no-api-key.")
     names = (served_model_name,) if served_model_name else _names(model)
     origins = tuple(origin.rstrip("/") for origin in _split(allow_origin))
     settings = Settings(
@@ -151,6 +147,12 @@ def serve(
     )
     _prepare_process(trust_remote_code, settings.json_logs)
     try:
+        if api_key and not keys:
+            raise StartError("--api-key is empty. Give a key, or leave the flag out.")
+        if not (keys or allow_no_api_key or is_loopback(host)):
+            raise StartError(
+                f"Anyone who reaches {host} could use this. Pass --api-key or --allow-no-api-key."
+            )
         with ExitStack() as loading:
             listener = bind(host, port)
             loading.enter_context(answering(listener))

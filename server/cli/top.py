@@ -26,21 +26,22 @@ def top(
     from rich.live import Live
     from rich.text import Text
 
-    try:
-        readings = deque([_read(url, api_key)], maxlen=int(WINDOW_SECONDS / interval) + 2)
-    except OSError as error:
-        fail(error)
+    readings: deque[tuple[float, Samples]] = deque(maxlen=int(WINDOW_SECONDS / interval) + 2)
+    pause = 0.0
     with suppress(KeyboardInterrupt), Live(auto_refresh=False) as live:
         while not (once and len(readings) > 1):
-            time.sleep(interval)
+            time.sleep(pause)
             try:
                 now, new = _read(url, api_key)
             except (OSError, HTTPException) as error:
-                if once:
+                # If nothing answers at first, the address is probably wrong.
+                if once or not (pause or "is loading" in str(error)):
                     fail(error)
+                pause = interval
                 live.update(Text(f"Waiting for the server. {error}"), refresh=True)
                 continue
-            if readings[-1][1][STARTED] != new[STARTED]:  # Its counters have begun again.
+            pause = interval
+            if readings and readings[-1][1][STARTED] != new[STARTED]:  # It has restarted.
                 readings.clear()
             readings.append((now, new))
             then, old = readings[0]

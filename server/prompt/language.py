@@ -11,6 +11,7 @@ from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 from parsers.derivation.recognition import recognise
 from parsers.formats import FORMATS
 from parsers.shapes import Format, strings
+from parsers.transitions import Phase, starting_phase
 from scheduler.messages import Language
 from server.errors import StartError
 from server.prompt.probes import USER_TURN, Probes
@@ -32,7 +33,7 @@ class ModelText:
     defaults: dict[str, Any]  # for `Sampling`
     has_template: bool
     doubt: str | None  # why the model's calls may not be read
-    thinks: str  # "no", "yes", "by default" or "on request"
+    thinks: str  # in the words of the banner
 
 
 def read_text(
@@ -94,7 +95,7 @@ def _load_tokenizer(folder: Path, remote_code: bool) -> Any:
         tokenizer = convert_tekken_tokenizer(str(folder / "tekken.json"))
         tokenizer.add_bos_token = True  # Mistral's own encoder does, and the conversion does not.
         return tokenizer
-    # If mistral-common is installed, transformers prefers a backend that has no template.
+    # transformers would otherwise prefer mistral-common's backend, which has no template.
     return AutoTokenizer.from_pretrained(
         folder, trust_remote_code=remote_code, mistral_format=False
     )
@@ -104,8 +105,10 @@ def _thinks(format: Format, probes: Probes) -> str:
     if not format.thinking:
         return "no"
     default, on, off = (probes.render([USER_TURN], thinking) for thinking in (None, True, False))
-    if on == off or format.messages:
+    if format.messages or (on == off and starting_phase(format, on, False) is Phase.THINKING):
         return "yes"
+    if on == off:  # A vocabulary may have the tags though the model was never trained on them.
+        return "if it chooses" if format.thinking.opener.strip() in probes.template.source else "no"
     return "on request" if default == off else "by default"
 
 
