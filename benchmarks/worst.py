@@ -100,9 +100,7 @@ CASES = {
         RESPONSES: {
             "input": "Hi",
             "stream": True,
-            "metadata": dict.fromkeys(
-                words(rng, limits.METADATA), "a" * (ROOM // limits.METADATA - 20)
-            ),
+            "metadata": dict.fromkeys(words(rng, limits.METADATA), "a" * limits.METADATA),
         }
     },
     "JSON values: in arguments": lambda rng: past_calls(

@@ -30,11 +30,11 @@ class Chooser:
     first, as they are, and each result is used if no processor wants that row when its turn comes.
     """
 
-    def __init__(self, raw: Tensor, look_ahead: bool) -> None:
+    def __init__(self, raw: Tensor, look_ahead: bool, hurried: bool) -> None:
         self._raw = raw
         self._look_ahead = look_ahead
         self._ahead: dict[int, int] = {}  # row: token
-        self._mask_time, self._check_time = Ration(), Ration()
+        self._mask_time, self._check_time = Ration(hurried), Ration(hurried)
 
     def choose(self, rows: Sequence[range], generations: Sequence[Generation]) -> dict[int, int]:
         """`rows` has each reply's next row, and those of its draft. Returns tokens by their reply's

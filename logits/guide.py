@@ -77,6 +77,7 @@ class Guide:
         self._matcher = matcher.deep_copy()
         self._steps: list[int] = []  # for each token accepted, how many the matcher was given
         self._masks: dict[bool, bytearray] = {}  # for the next token, by `in_call`
+        self._forced: list[int] | None = None
 
     def sibling(self) -> "Guide":
         """For another choice of the same request. No token may have been accepted yet."""
@@ -100,12 +101,12 @@ class Guide:
                 return False
             matcher.consume_tokens(given)
         self._steps.append(len(given))
-        self._masks.clear()
+        self._masks, self._forced = {}, None
         return True
 
     def take_back(self, count: int) -> None:
         given = sum(self._steps.pop() for _ in range(count))
-        self._masks.clear()
+        self._masks, self._forced = {}, None
         if given:
             self._matcher.rollback(given)
 
@@ -124,7 +125,9 @@ class Guide:
 
     def forced(self) -> list[int]:
         """The tokens that must come next, if there is no choice."""
-        return self._matcher.compute_ff_tokens()
+        if self._forced is None:
+            self._forced = self._matcher.compute_ff_tokens()
+        return self._forced
 
     def _as_data(self, token: int) -> list[int]:
         spelling = self._vocabulary.spellings.get(token, [])

@@ -17,7 +17,9 @@ Key = TypeVar("Key")
 class Ration:
     """One step's time for one kind of slow work."""
 
-    def __init__(self) -> None:
+    def __init__(self, hurried: bool = False) -> None:
+        """In a `hurried` step, a grammar that has been slow before gets none."""
+        self._hurried = hurried
         self._left = STEP_SECONDS
 
     def turns(self, guides: Mapping[Key, Guide | None]) -> Iterator[Key]:
@@ -27,7 +29,7 @@ class Ration:
         yield from (key for key, guide in guides.items() if not guide)
         guided = [(key, guide.usage) for key, guide in guides.items() if guide]
         for key, usage in sorted(guided, key=lambda pair: pair[1].slow_seconds):
-            if self._left <= 0:
+            if self._left <= 0 or (self._hurried and usage.slow_seconds):
                 return
             started = time.thread_time()
             yield key

@@ -62,6 +62,7 @@ class Engine:
         self._replies = Replies()
         self._tallies: dict[bool, Tally] = defaultdict(Tally)  # for greedy and sampled replies
         self._drafted = self._accepted = 0
+        self._hurried = False
 
     @property
     def stats(self) -> Stats:
@@ -121,6 +122,8 @@ class Engine:
             yield updates
 
     def _compute(self, plan: Plan, planned: list[Job], late: list[Job]) -> Iterator[list[Update]]:
+        # A first token does not wait for slow grammars, but they get every other step at least.
+        self._hurried = not self._hurried and any(map(_awaits_first_token, planned))
         drafts = self._draft(plan)
         spans = [self._span(s, count, drafts.get(s, [])) for s, count in plan.items()]
         started = time.perf_counter()
@@ -144,7 +147,7 @@ class Engine:
                 walks.append(_Walk(job, row - len(draft) - 1, draft))
         if not walks:  # or a long prompt's steps would queue up on a GPU, ahead of any arrival
             self._model.wait()
-        chooser = Chooser(logits, look_ahead=self._model.asynchronous)
+        chooser = Chooser(logits, look_ahead=self._model.asynchronous, hurried=self._hurried)
         while walks:
             walks = self._sample(chooser, logits, walks)
         work = sum(self._costs.work(s.start, len(s.tokens), s.outputs) for s in spans)
@@ -160,7 +163,7 @@ class Engine:
     def _draft(self, plan: Plan) -> dict[Sequence, list[int]]:
         guesses: dict[Sequence, tuple[int, list[Guess]]] = {}
         jobs = (self.jobs[s.id] for s, count in plan.items() if count == s.pending)
-        for job in Ration().turns({job: job.reply.generation.guide for job in jobs}):
+        for job in Ration(self._hurried).turns({job: job.reply.generation.guide for job in jobs}):
             sequence, generation = job.sequence, job.reply.generation
             if job.drafter and not sequence.uncached:
                 with isolated(generation):
@@ -244,6 +247,12 @@ class Engine:
             if job.drafter:
                 job.drafter.remember()
         return job.reply.update(job.sequence.cached or 0)
+
+
+def _awaits_first_token(job: Job) -> bool:
+    generation = job.reply.generation
+    is_slow = generation.guide and generation.guide.usage.slow_seconds
+    return not generation.tokens and not is_slow
 
 
 def failure(error: Exception) -> Failure:

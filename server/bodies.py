@@ -13,7 +13,9 @@ from server.errors import ApiError
 def parse(body: bytes) -> dict[str, Any]:
     _check_counts(body)
     try:
-        value = json.loads(body)
+        text = body.decode(json.detect_encoding(body), "surrogatepass")
+        checkpoint()
+        value = json.loads(text)
     except RecursionError:
         raise ApiError(f"The body's JSON is nested more than {limits.JSON_DEPTH} deep.") from None
     except ValueError as error:

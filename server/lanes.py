@@ -2,8 +2,8 @@
 neither the event loop nor light ones.
 
 Threads share the GIL, so more of them would only slow each other. There are two lanes of one job
-each. Every job starts in the quick lane. One that is not done soon moves to the slow lane, and if
-it has to queue for that, it is stopped and later starts again. So a job must be safe to repeat.
+each. A job that is not huge starts in the quick lane. If it is not done soon it moves to the slow
+lane, and if it has to queue for that, it is stopped and starts again. So it must be safe to repeat.
 """
 
 import asyncio
@@ -23,6 +23,7 @@ from server.errors import ApiError
 T = TypeVar("T")
 
 QUICK_SECONDS = 0.15
+QUICK_BYTES = 6 << 20  # A larger body could not be done in that time, and two would hog the GIL.
 STOPPING_SECONDS = 0.25  # how long a lane waits for a stopped job to reach its next checkpoint
 LONG_GAP_SECONDS = 0.015
 THREADS = 8  # two for the lanes, and the rest for jobs that are slow to stop
@@ -40,16 +41,19 @@ class Lanes:
 
     async def run(self, work: Callable[[], T], size: int, owner: str) -> T:
         """`size` is the body's, or a guess at it. Cancelling this call stops the work."""
+        job = None
         async with AsyncExitStack() as slow_lane:
-            async with self._quick.turn(owner, size):
-                job = _Job(work, self._threads)
-                if await job.wait(QUICK_SECONDS):
-                    return job.result()
-                if (must_queue := self._slow_jobs > 0) and await job.stop():
-                    return job.result()
+            if size <= QUICK_BYTES:
+                async with self._quick.turn(owner, size):
+                    job = _Job(work, self._threads)
+                    if await job.wait(QUICK_SECONDS):
+                        return job.result()
+                    if self._slow_jobs:
+                        if await job.stop():
+                            return job.result()
+                        job = None
             await slow_lane.enter_async_context(self._slow_turn(owner))
-            if must_queue:
-                job = _Job(work, self._threads)
+            job = job or _Job(work, self._threads)
             if await job.wait(limits.PREPARATION_SECONDS):
                 return job.result()
             await job.stop()

@@ -20,6 +20,7 @@ from tokenizers import (
 )
 
 from server import limits
+from server.conversation import SLICE
 from server.errors import ApiError
 from server.prompt.chunks import CHUNK
 from server.prompt.tokenizer import PromptTokenizer
@@ -151,3 +152,13 @@ def test_the_longest_unbroken_text_is_exact_and_a_longer_one_is_refused(characte
     )
     with pytest.raises(ApiError, match="without a word break"):
         chunked(style).encode(text + character, None)
+
+
+@pytest.mark.parametrize("shift", range(-5, 2))
+def test_a_marker_is_text_wherever_a_slice_cuts_it(shift):
+    style = "split by a pattern"
+    words = ("ab " * SLICE)[: SLICE + shift] + "</s>"
+    ids = chunked(style).encode(f"<s>{chunked(style).defuse(words * 3)}<s>", None)
+    assert trained(style).token_to_id("</s>") not in ids
+    assert ids.count(trained(style).token_to_id("<s>")) == 2
+    assert chunked(style).mend(chunked(style).defuse(words * 3)) == words * 3

@@ -227,4 +227,4 @@ def test_slow_grammars_take_turns_and_write_what_they_would_have(
     monkeypatch.setattr("logits.rationing.STEP_SECONDS", 1e-12)
     assert [r.tokens for r in run(engine, *requests())] == [r.tokens for r in expected]
     assert progress[10][4] == 10
-    assert sum(progress[10][n] for n in range(4)) == 10
+    assert 5 <= sum(progress[10][n] for n in range(4)) <= 10

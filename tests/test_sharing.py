@@ -110,7 +110,7 @@ def test_one_keys_responses_do_not_evict_anothers_and_a_chain_is_charged_once(sh
         chain.append(create(previous_response_id=chain[-1]))
     assert is_kept(chain[0])
     for _ in range(12):
-        create(metadata={"note": "a" * 100_000})
+        create(metadata=dict.fromkeys(map(str, range(100)), "a" * 1000))
     assert not is_kept(chain[1])
     assert is_kept(theirs, SECOND_KEY)
 

@@ -21,6 +21,7 @@ from server.preparation import Asked
 # Some clients keep only a thought's `encrypted_content`. Ours is the text itself, in base64.
 THOUGHT_PREFIX = "reins:"
 _ADD_TOOLS = ("additional_tools", "tool_search_output")  # types of item
+_Label = Annotated[str, Field(max_length=limits.METADATA)]
 
 
 class Item(Wire):
@@ -151,7 +152,7 @@ class ResponsesRequest(Constrained):
     store: bool = True
     include: ListOf[str] = []
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
-    metadata: dict[str, str] = Field({}, max_length=limits.METADATA, fail_fast=True)
+    metadata: dict[_Label, _Label] = Field({}, max_length=limits.METADATA, fail_fast=True)
     background: bool = False
     thread: Any = Field(None, alias="conversation")
     prompt: Any = None

@@ -5,7 +5,6 @@ whole after rendering came from the template. If anything was broken, those whol
 renamed to secret names that only a second tokenizer knows, and the broken ones are mended.
 """
 
-import io
 import re
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
@@ -48,6 +47,7 @@ class PromptTokenizer:
         }
         self._controls = _any_of(controls)
         self._fragile = _any_of(text for text in controls | markers if len(text) > 1)
+        self._reach = max(map(len, controls | markers), default=0)
         self._guarded = Tokenizer(tokenizer.model)
         self._guarded.normalizer = tokenizer.normalizer
         self._guarded.pre_tokenizer = tokenizer.pre_tokenizer
@@ -65,18 +65,24 @@ class PromptTokenizer:
     def defuse(self, value: Any) -> Any:
         """Any JSON value, with the markers in its strings and keys broken."""
         if isinstance(value, str):
-            if not self._fragile.search(value):
-                return value
-            broken, start = io.StringIO(newline=""), 0
-            while found := self._fragile.search(value, start):  # markers may overlap
-                checkpoint()
-                broken.write(value[start : found.start() + 1] + self._secret)
-                start = found.start() + 1
-            return broken.getvalue() + value[start:]
+            is_clean = len(value) <= SLICE and not self._fragile.search(value)
+            return value if is_clean else "".join(self._broken(value))
         checkpoint()
         if isinstance(value, dict):
             return {self.defuse(key): self.defuse(item) for key, item in value.items()}
         return [self.defuse(item) for item in value] if isinstance(value, list) else value
+
+    def _broken(self, text: str) -> Iterator[str]:
+        for first in range(0, len(text), SLICE):
+            checkpoint()
+            end, start, pieces = first + SLICE, first, []
+            # Markers may overlap each other, and the slice's end.
+            while (
+                found := self._fragile.search(text, start, end + self._reach)
+            ) and found.start() < end:
+                pieces.append(text[start : found.start() + 1])
+                start = found.start() + 1
+            yield self._secret.join([*pieces, text[start:end]])
 
     def mend(self, text: str) -> str:
         return text.replace(self._secret, "")
