@@ -8,6 +8,7 @@ from benchmarks.race import passage
 from parsers.schemas import limits as schema_limits
 from server import limits
 from tests.serving import answer, closed
+from tests.test_limits import nested
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 COUNT, COMPLETIONS, TOKENIZE = "/v1/messages/count_tokens", "/v1/completions", "/tokenize"
@@ -60,10 +61,6 @@ def past_calls(arguments, count):
     ]
     messages = [user("Hi"), {"role": "assistant", "tool_calls": calls}]
     return {CHAT: {"messages": messages}, TOKENIZE: {"messages": messages}}
-
-
-def nested(depth):
-    return json.loads("[" * depth + "]" * depth)
 
 
 def many_choices(**more):

@@ -17,7 +17,7 @@ Key = TypeVar("Key")
 class Ration:
     """One step's time for one kind of slow work."""
 
-    def __init__(self, hurried: bool = False) -> None:
+    def __init__(self, hurried: bool) -> None:
         """In a `hurried` step, a grammar that has been slow before gets none."""
         self._hurried = hurried
         self._left = STEP_SECONDS

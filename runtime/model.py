@@ -29,6 +29,7 @@ log = logging.getLogger("reins")
 
 # Of the memory left after the weights. A CPU's is shared with everything else on the machine.
 CACHE_SHARE = {"cpu": 0.5, "cuda": 0.9}
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
 class Model:
@@ -108,7 +109,8 @@ def largest_step(limits: Limits, longest: int, new_state: Callable[[], State | N
     spans, outputs, length = [], limits.outputs, min(longest, limits.rows)
     for start in range(0, limits.rows, length):
         rows = min(length, limits.rows - start)
-        pages = list(range(math.ceil(rows / PAGE_SIZE)))  # They may be shared: nobody reads it.
+        # The sequences may overwrite each other's pages, since only the step's memory is measured.
+        pages = list(range(math.ceil(rows / PAGE_SIZE)))
         spans.append(Span([0] * rows, 0, pages, min(rows, outputs), new_state()))
         outputs -= spans[-1].outputs
     return spans[: limits.sequences]
@@ -119,9 +121,7 @@ def _choose_dtype(
 ) -> torch.dtype:
     stated: torch.dtype | None = config.dtype or config.get_text_config().dtype
     if options.dtype != "auto":
-        return {"float32": torch.float32, "float16": torch.float16}.get(
-            options.dtype, torch.bfloat16
-        )
+        return DTYPES[options.dtype]
     if not stated and (options.random_weights or getattr(config, "quantization_config", None)):
         return torch.bfloat16
     stated = stated or stored_dtype(options.folder, fetch)

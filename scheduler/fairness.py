@@ -33,7 +33,7 @@ class Shares:
 
     def first_to_yield(self) -> Sequence:
         """The youngest sequence of the largest request of the key that holds most."""
-        return max(self._running, key=self._greed)
+        return max(self._running, key=self._preemption_order)
 
     def displaced_by(self, waiting: Sequence) -> Sequence | None:
         """The sequence that should make room, if that leaves the shares more even."""
@@ -43,9 +43,9 @@ class Shares:
         if self._by_owner[rival.owner] > self._by_owner[waiting.owner] + 1:
             return rival
         own = (sequence for sequence in self._running if sequence.owner == waiting.owner)
-        rival = max(own, key=self._greed, default=waiting)
+        rival = max(own, key=self._preemption_order, default=waiting)
         is_fairer = self._by_request[rival.request] > self._by_request[waiting.request] + 1
         return rival if is_fairer else None
 
-    def _greed(self, sequence: Sequence) -> tuple[int, int, int]:
+    def _preemption_order(self, sequence: Sequence) -> tuple[int, int, int]:
         return self._by_owner[sequence.owner], self._by_request[sequence.request], sequence.id

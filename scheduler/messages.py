@@ -66,7 +66,7 @@ class Request:
     score_prompt: bool = False
     tenant: str = ""  # cached pages and drafts are shared only within one
     owner: str = ""  # which API key, for its share of the engine
-    choice: int = 0  # its place among the sequences of one HTTP request, whose ids run on
+    choice: int = 0  # its index among one HTTP request's sequences, whose ids are consecutive
     prediction: list[int] = field(default_factory=list)
     history_length: int = 0  # how much of the prompt the next turn will repeat for certain
 

@@ -115,8 +115,8 @@ class Planner:
                 blocked = sequence
 
     def _may_overtake(self, sequence: Sequence, blocked: Sequence) -> bool:
-        """Small ones may, while older sequences hold the pages that it is waiting for anyway.
-        If all could, it might never find room.
+        """A small sequence may start before `blocked`, while `blocked` must wait for older ones
+        anyway. If every sequence could, `blocked` might never find room.
         """
         ahead = sum(len(other.pages) for other in self.running if other.id > blocked.id)
         is_small = ahead + pages_for(len(sequence.tokens)) <= OVERTAKING_SHARE * self._pool.size

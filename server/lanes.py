@@ -73,7 +73,7 @@ class Lanes:
 
 @contextmanager
 def _without_full_collections() -> Iterator[None]:
-    """One would hold the GIL while it walks a million objects that are about to be freed anyway."""
+    """A full collection would hold the GIL while it walks a million objects about to be freed."""
     young, middle, old = gc.get_threshold()
     gc.set_threshold(young, middle, 1 << 30)
     try:
@@ -91,7 +91,7 @@ class _Job(Generic[T]):
         self._future = asyncio.get_running_loop().run_in_executor(threads, self._run, work)
 
     async def wait(self, seconds: float) -> bool:
-        """Whether it has ended of itself."""
+        """Whether the job has finished."""
         try:
             await asyncio.wait([self._future], timeout=seconds)
         except asyncio.CancelledError:
@@ -100,7 +100,7 @@ class _Job(Generic[T]):
         return self._future.done()
 
     async def stop(self) -> bool:
-        """Whether it has ended of itself after all."""
+        """Whether the job finished before it could be stopped."""
         self._cancelled = True
         await asyncio.wait([self._future], timeout=STOPPING_SECONDS)
         return not self._future.cancel() and not isinstance(self._future.result(), Cancelled)

@@ -141,9 +141,8 @@ class Preparer:
         if not demands.tools and not demands.answer:
             return None
         grammar = self._cached_grammar(format, phase, demands, asked.tenant)
-        if (choices := asked.choices * prompts) > max(
-            1, limits.GRAMMAR_BYTES // len(grammar.source)
-        ):
+        choices = asked.choices * prompts
+        if choices > 1 and choices * len(grammar.source) > limits.GRAMMAR_BYTES:
             raise ApiError(
                 f"These schemas make a grammar of {len(grammar.source)} bytes. That times `n` "
                 f"({choices}) may be {limits.GRAMMAR_BYTES} at most.",

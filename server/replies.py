@@ -20,7 +20,7 @@ class RawJson:
     text: str
 
 
-def encode(content: Any) -> bytes:
+def encode(content: Any) -> str:
     """In ASCII but for its raw parts, because some clients split lines at U+2028 too."""
     raw: list[str] = []
 
@@ -28,10 +28,9 @@ def encode(content: Any) -> bytes:
         raw.append(value.text)
         return _STAND_IN
 
-    first, *others = json.dumps(content, separators=(",", ":"), default=note).split(
-        f'"{_STAND_IN}"'
-    )
-    return (first + "".join(map(str.__add__, raw, others))).encode()
+    text = json.dumps(content, separators=(",", ":"), default=note)
+    first, *others = text.split(f'"{_STAND_IN}"')
+    return first + "".join(map(str.__add__, raw, others))
 
 
 def json_response(

@@ -175,7 +175,7 @@ async def _whole(run: Run, writer: Writer) -> bytes:
     async for updates in run.updates():
         for update in updates:
             list(writer.record(*update))
-    return await _aside(writer, lambda: encode(writer.whole()))
+    return await _aside(writer, lambda: encode(writer.whole()).encode())
 
 
 async def _aside(writer: Writer, write: Callable[[], bytes]) -> bytes:

@@ -25,7 +25,7 @@ MemberRule = Callable[[str | None, Schema], Member | None]
 _ANY = tuple({"type": kind} for kind in ("string", "number", "boolean", "null", "array", "object"))
 _WORDS = {True: ("true", "True"), False: ("false", "False"), None: ("null", "None")}
 _BARE_KEY = r'/[^\s:,{}\[\]<"]([^:,{}\[\]<]*[^\s:,{}\[\]<])?/'
-DEEPEST = 16  # Below this, rules are built later, so that a chain cannot exhaust the stack.
+DEEPEST = 16  # Rules nested deeper are built later, so that a chain cannot exhaust the stack.
 _UNENFORCEABLE = ("uniqueItems", "minProperties", "maxProperties")
 
 

@@ -40,7 +40,7 @@ class ValueSchema:
         return self._any_of([item(plain, index) for plain in self._of_type("array")])
 
     def fits(self, literal: str) -> bool:
-        """Whether a JSON text does. One too deep to validate safely is left to the grammar."""
+        """Whether a JSON text fits. One too deep to validate safely is left to the grammar."""
         try:
             value = _read(literal)
         except ValueError:  # An integer is too long.

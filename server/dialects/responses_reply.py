@@ -174,4 +174,4 @@ def _echo(body: ResponsesRequest, sampling: Sampling) -> Json:
         "store": body.store,
         "metadata": body.metadata,
     }
-    return {name: RawJson(encode(value).decode()) for name, value in fields.items()}
+    return {name: RawJson(encode(value)) for name, value in fields.items()}

@@ -222,7 +222,7 @@ def _declared(tools: list[ResponseTool], namespace: str) -> Iterator[Declared]:
 
 def as_messages(items: list[Item]) -> list[Message]:
     """A thought, its text and its calls are separate items here, but one turn to a template."""
-    runs: ListOf[list[Message]] = []
+    runs: list[list[Message]] = []
     for index, item in enumerate(items):
         if message := item.message(f"input[{index}]"):
             last = runs[-1][-1] if runs else None

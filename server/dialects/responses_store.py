@@ -53,9 +53,7 @@ class ResponseStore:
     def keep(self, owner: str, asked: History, response: Json) -> None:
         reply = as_messages([Item.model_validate(item) for item in response["output"]])
         history = History(asked.messages + reply, asked.earlier)
-        entry = _Entry(
-            encode(response).decode(), history, [item["id"] for item in response["output"]]
-        )
+        entry = _Entry(encode(response), history, [item["id"] for item in response["output"]])
         with self._lock:
             self._entries[owner][response["id"]] = entry
             self._responses_by_item |= {(owner, item): response["id"] for item in entry.items}

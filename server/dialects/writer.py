@@ -66,7 +66,7 @@ class Writer(ABC):
 
     def encode(self, chunks: Iterable[Json], *, last: bool = False) -> bytes:
         names = "event: {type}\n" if self.named_events else ""
-        text = "".join(f"{names.format_map(c)}data: {encode(c).decode()}\n\n" for c in chunks)
+        text = "".join(f"{names.format_map(c)}data: {encode(c)}\n\n" for c in chunks)
         return (text + "data: [DONE]\n\n" * (last and not self.named_events)).encode()
 
     @abstractmethod
@@ -100,6 +100,6 @@ def logprob_entries(logprobs: list[Logprob]) -> list[RawJson]:
         return {"token": token_text(token), "logprob": logprob, "bytes": list(token)}
 
     return [
-        RawJson(encode(entry(*own[:2]) | {"top_logprobs": [entry(*b) for b in own.best]}).decode())
+        RawJson(encode(entry(*own[:2]) | {"top_logprobs": [entry(*b) for b in own.best]}))
         for own in logprobs
     ]
