@@ -22,7 +22,7 @@ def user(text):
 
 def downloaded(model):
     """Its folder, for a benchmark that loads the model itself."""
-    from runtime.checkpoint import weight_files
+    from runtime.weights.checkpoint import weight_files
     from server.download import locate
 
     checkpoint = locate(model)

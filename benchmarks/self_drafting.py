@@ -19,9 +19,9 @@ from benchmarks.race import SUBJECTS
 from logits.sampler import sample, uniform
 from logits.settings import Sampling
 from runtime.batch import Span
-from runtime.checkpoint import StoredWeights
 from runtime.model import Model
 from runtime.options import ModelOptions
+from runtime.weights.checkpoint import StoredWeights
 
 SETTINGS = Sampling(128, 0.8, top_p=0.95, top_k=40)
 PAGES, GROUP, LONGEST = range(8), 32, 6

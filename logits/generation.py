@@ -1,7 +1,7 @@
 """One reply in the making, as the processors see it."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from logits.guide import Guide
 from logits.settings import Sampling
 from logits.steering import Steering
+from logits.tokens import Tokens
 from parsers.parser import Parser
 from parsers.transitions import Phase
 from parsers.vocabulary import TokenDecoder, Vocabulary
@@ -17,17 +18,28 @@ from parsers.vocabulary import TokenDecoder, Vocabulary
 @dataclass(eq=False)
 class Generation:
     vocabulary: Vocabulary
-    prompt: list[int]
+    text: Tokens
     sampling: Sampling
     parser: Parser
     decoder: TokenDecoder
     steering: Steering
     guide: Guide | None = None
     free_text: bool = True  # whether the grammar, if there is one, leaves content free
-    tokens: list[int] = field(default_factory=list)
     read: int = 0  # tokens given to the parser; steering may be holding later ones
-    counts: Counter[int] = field(default_factory=Counter)
     error: Exception | None = None  # set by whatever fails, so that only this reply does
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.text.prompt
+
+    @property
+    def tokens(self) -> list[int]:
+        """Those that have been written."""
+        return self.text.written
+
+    @property
+    def counts(self) -> Counter[int]:
+        return self.text.counts
 
     @property
     def phase(self) -> Phase:
@@ -42,12 +54,7 @@ class Generation:
         assert self.guide
         return self.guide.allowed(self.phase is Phase.CALL)
 
-    def append(self, token: int) -> None:
-        self.tokens.append(token)
-        self.counts[token] += 1
-
-    def truncate(self, length: int) -> None:
+    def roll_back(self, count: int) -> None:
         if self.guide:
-            self.guide.take_back(len(self.tokens) - length)
-        self.counts -= Counter(self.tokens[length:])
-        del self.tokens[length:]
+            self.guide.take_back(count)
+        self.text.roll_back(count)

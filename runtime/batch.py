@@ -1,12 +1,14 @@
 """What one forward pass is asked to compute."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 PAGE_SIZE = 32
+# A recurrent state cannot forget a token. So it may stay this many tokens behind its sequence,
+# whose inputs wait in a ring, and a later pass replays those that were kept.
+MOST_REVOCABLE = 12
 
 
 class Limits(NamedTuple):
@@ -27,7 +29,14 @@ class Span(NamedTuple):
     start: int  # position of the first token; everything before it is in the pages already
     pages: Sequence[int]
     outputs: int  # how many of the last tokens need logits
-    state: Any = None  # a recurrent model's `State` for the sequence, which the pass advances
+    state: int = 0  # the slot of the sequence's recurrent state, if the model has one
+    replayed: int = 0  # how many tokens before `start` that state has yet to take in
+    revocable: int = 0  # how many of the last tokens it must still leave out after this pass
+
+
+# The columns of `Batch.extents`.
+EXTENT_COLUMNS = 5
+FIRST_ROW, ROW_COUNT, STATE, REPLAYED, REVOCABLE = range(EXTENT_COLUMNS)
 
 
 class Batch(NamedTuple):
@@ -39,10 +48,13 @@ class Batch(NamedTuple):
     slots: np.ndarray  # [rows], page * PAGE_SIZE + offset, where the row's key and value go
     page_tables: np.ndarray  # [spans, most pages]
     outputs: np.ndarray  # the rows that need logits, in the order of the spans as given
+    extents: np.ndarray  # [spans, EXTENT_COLUMNS]
 
     def rows_by_span(self) -> Iterator[tuple[int, slice]]:
-        edges = [0, *(np.flatnonzero(np.diff(self.spans)) + 1).tolist(), len(self.spans)]
-        return ((int(self.spans[start]), slice(start, end)) for start, end in pairwise(edges))
+        """In the order of the rows."""
+        for span in self.extents[:, FIRST_ROW].argsort().tolist():
+            first, count = self.extents[span, [FIRST_ROW, ROW_COUNT]].tolist()
+            yield span, slice(first, first + count)
 
 
 def flatten(spans: Sequence[Span]) -> Batch:
@@ -64,4 +76,9 @@ def flatten(spans: Sequence[Span]) -> Batch:
     ]
     at, owner = np.array(positions), np.array(owners)
     slots = page_tables[owner, at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE
-    return Batch(np.array(tokens), at, owner, slots, page_tables, np.array(outputs, np.int64))
+    extents = [
+        (end - len(s.tokens), len(s.tokens), s.state, s.replayed, s.revocable)
+        for s, end in zip(spans, ends, strict=True)
+    ]
+    output_rows = np.array(outputs, np.int64)
+    return Batch(np.array(tokens), at, owner, slots, page_tables, output_rows, np.array(extents))

@@ -1,116 +1,119 @@
-"""The Llama-shaped decoder, written once over `Operations`."""
+"""The decoder that every tuned family is: an embedding, a list of layers and a head."""
 
+import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from runtime.architecture import Architecture
-from runtime.batch import Span, flatten
-from runtime.checkpoint import Weights
+from runtime.batch import MOST_REVOCABLE, Span, flatten
 from runtime.errors import LoadError
+from runtime.geometry import (
+    IDENTITY,
+    Activation,
+    Convolution,
+    Function,
+    Geometry,
+    Heads,
+    Recurrence,
+)
+from runtime.layers.feed_forward import Embedding, Experts
+from runtime.layers.parameters import Linear, Norm, Scalar, Vectors, find
+from runtime.layers.residual import Layer
 from runtime.network import Network
-from runtime.operations import Matrix, Operations
+from runtime.operations import Operations, Rows
+from runtime.weights.checkpoint import Weights
+from runtime.weights.lazy import equal
+
+HEAD = "lm_head.weight"
 
 
-class Layer(NamedTuple):
-    attention_norm: Tensor
-    qkv: Matrix
-    head_norms: Tensor | None  # [2, head_size], for queries and keys
-    output: Matrix
-    mlp_norm: Tensor
-    gate_up: Matrix
-    down: Matrix
+@dataclass(eq=False)
+class Decoder:
+    embedding: Embedding
+    layers: Sequence[Layer]
+    final_norm: Norm
+    head: Linear
+    softcap: float = 0.0  # of the logits
+    query_scale: Callable[[Tensor], Tensor] | None = None
+    unused: str | None = None  # a pattern for tensors that checkpoints have and decoding does not
+
+    def __call__(self, ops: Operations) -> Rows:
+        """Logits, [outputs, vocabulary]."""
+        hidden = self.embedding(ops)
+        last_mixer = [layer for layer in self.layers if layer.mixer][-1]
+        for layer in self.layers:
+            if layer.mixer:
+                hidden = layer.mixer(ops, hidden, add_to=hidden)
+            if layer is last_mixer:
+                hidden = ops.keep_outputs(hidden)
+            for block in layer.feed_forwards:
+                hidden = block(ops, hidden, add_to=hidden)
+            if layer.scale:
+                hidden = ops.activate(hidden, IDENTITY, scale=layer.scale.value, in_place=True)
+        logits = self.head(ops, self.final_norm(ops, hidden))
+        if self.softcap:
+            return ops.activate(logits, Activation(Function.SOFTCAP, self.softcap), in_place=True)
+        return logits
 
 
-class Decoder(torch.nn.Module):
-    def __init__(self, model: Architecture, ops: Operations, weights: Weights) -> None:
-        super().__init__()
-        self.ops = ops
-        self.width = model.hidden_size
-        table = model.vocab_size, model.hidden_size
-        embedding = head = weights.read("model.embed_tokens.weight", *table)
+class TunedNetwork(Network):
+    revocable = MOST_REVOCABLE
+
+    def __init__(self, decoder: Decoder, weights: Weights, tied: bool) -> None:
+        """If the head is `tied`, it is the embedding, unless the checkpoint has another."""
+        self._decoder = decoder
+        self._weights = weights
+        self._tied = tied
+        routing = next((block.routing for block in find(decoder, Experts)), None)
+        self.geometry = Geometry(
+            tuple(find(decoder, Heads)),
+            tuple(find(decoder, Convolution)),
+            tuple(find(decoder, Recurrence)),
+            routing,
+            decoder.query_scale,
+        )
+        self.vocab_size = decoder.head.weight.shape[0]
+        self.head_parameters = decoder.head.parameters
+        tables = {embedding.table for embedding in find(decoder, Embedding)}
+        linears = [linear for linear in find(decoder.layers, Linear) if linear not in tables]
+        self.expert_parameters = sum(each.parameters for each in linears if each.experts > 1)
+        self.row_parameters = sum(each.parameters for each in linears if each.experts == 1)
+        if routing:
+            self.row_parameters += self.expert_parameters * routing.chosen // routing.experts
+
+    def weight_bytes(self, ops: Operations) -> int:
+        total = sum(linear.nbytes(ops) for linear in find(self._decoder, Linear))
+        return total - self._decoder.head.nbytes(ops) if self._tied and not ops.int8 else total
+
+    def load(self, ops: Operations) -> None:
+        self._ops = ops
+        head, table = self._decoder.head, self._decoder.embedding.table
         # As in transformers, a head that is stored and differs overrides tie_word_embeddings.
-        if "lm_head.weight" in weights or not model.tied_embeddings:
-            head = weights.read("lm_head.weight", *table)
-        self.embedding = ops.matrix(embedding, exact=True)
-        shared = not ops.int8 and (head is embedding or torch.equal(head, embedding))
-        self.head = self.embedding if shared else ops.matrix(head)
-        self.layers = [
-            _read_layer(model, ops, weights, i) for i in range(len(model.geometry.layers))
-        ]
-        self.final_norm = ops.vector(weights.read("model.norm.weight", model.hidden_size))
-        if left := weights.unread():  # it would be part of the model that we leave out
+        if self._tied and (not self._weights.shape(HEAD) or equal(head.weight, table.weight)):
+            head.weight = table.weight
+        shared = head.weight is table.weight and not ops.int8
+        parts: list[Linear | Norm | Vectors | Scalar]
+        parts = find(self._decoder, (Linear, Norm, Vectors, Scalar))
+        for part in parts:
+            if part is head and shared:
+                head.matrix = table.matrix
+            else:
+                part.load(ops)
+        unused = self._decoder.unused
+        left = [name for name in self._weights.finish() if not (unused and re.search(unused, name))]
+        if left:  # We would leave out a part of the model.
             raise LoadError(
                 f"The checkpoint has a tensor {left[0]} that its config.json does not describe. "
                 "Check that the files belong together."
             )
 
-    def forward(self) -> Tensor:
-        """Logits, [outputs, vocabulary]."""
-        ops = self.ops
-        hidden = ops.embed(self.embedding, self.width)
-        for index, layer in enumerate(self.layers):
-            qkv = ops.linear(ops.norm(hidden, layer.attention_norm), layer.qkv)
-            mixed = ops.attend(ops.rotate_and_store(qkv, index, layer.head_norms), index)
-            if layer is self.layers[-1]:  # every key and value is stored by now
-                mixed, hidden = ops.keep_outputs(mixed), ops.keep_outputs(hidden)
-            hidden = ops.linear(mixed, layer.output, add_to=hidden)
-            inner = ops.gated(ops.norm(hidden, layer.mlp_norm), layer.gate_up)
-            hidden = ops.linear(inner, layer.down, add_to=hidden)
-        return ops.linear(ops.norm(hidden, self.final_norm), self.head)
-
-
-class FusedNetwork(Network):
-    def __init__(self, architecture: Architecture, weights: Weights) -> None:
-        self.architecture = architecture
-        self.geometry = architecture.geometry
-        self.vocab_size = architecture.vocab_size
-        self.head_parameters = architecture.vocab_size * architecture.hidden_size
-        self.row_parameters = architecture.layer_parameters
-        self._weights = weights
-
-    def weight_bytes(self, ops: Operations) -> int:
-        shared = self.architecture.tied_embeddings and not ops.int8
-        linears = self.row_parameters + self.head_parameters * (not shared)
-        size = ops.dtype.itemsize
-        return linears * (1 if ops.int8 else size) + self.head_parameters * size
-
-    def load(self, ops: Operations) -> None:
-        self._decoder = Decoder(self.architecture, ops, self._weights)
-
     def runner(self) -> Callable[[Sequence[Span]], Tensor]:
-        run = self._decoder.ops.runner(self._decoder)
+        run = self._ops.runner(lambda: self._decoder(self._ops))
         return lambda spans: run(flatten(spans))
 
+    def slot_bytes(self, ops: Operations) -> int:
+        return ops.slot_bytes
 
-def _read_layer(model: Architecture, ops: Operations, weights: Weights, index: int) -> Layer:
-    heads = model.geometry.layers[index]
-    hidden, mlp = model.hidden_size, model.mlp_size
-    queries, keys = heads.queries * heads.size, heads.kv * heads.size
-
-    def read(name: str, *shape: int) -> Tensor:
-        return weights.read(f"model.layers.{index}.{name}", *shape)
-
-    def stack(parts: dict[str, int], inputs: int, biased: bool) -> tuple[Tensor, Tensor | None]:
-        weight = torch.cat([read(f"{name}.weight", n, inputs) for name, n in parts.items()])
-        if not biased:
-            return weight, None
-        return weight, torch.cat([read(f"{name}.bias", n) for name, n in parts.items()])
-
-    head_norms = None
-    if model.head_norms:
-        pair = [read(f"self_attn.{side}_norm.weight", heads.size) for side in "qk"]
-        head_norms = ops.vector(torch.stack(pair))
-    qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
-    gate_up = {"mlp.gate_proj": mlp, "mlp.up_proj": mlp}
-    return Layer(
-        attention_norm=ops.vector(read("input_layernorm.weight", hidden)),
-        qkv=ops.matrix(*stack(qkv, hidden, model.attention_bias)),
-        head_norms=head_norms,
-        output=ops.matrix(*stack({"self_attn.o_proj": hidden}, queries, model.output_bias)),
-        mlp_norm=ops.vector(read("post_attention_layernorm.weight", hidden)),
-        gate_up=ops.gated_matrix(*stack(gate_up, hidden, model.mlp_bias)),
-        down=ops.matrix(*stack({"mlp.down_proj": hidden}, mlp, model.mlp_bias)),
-    )
+    def copy_state(self, source: int, target: int) -> None:
+        self._ops.copy_state(source, target)

@@ -1,35 +1,47 @@
-"""A loaded model with its pool of KV pages: all that the scheduler sees of the runtime."""
+"""A loaded model with its pages and state slots: all that the scheduler sees of the runtime."""
 
 import logging
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from runtime.architecture import fits_decoder, read_architecture
 from runtime.batch import LIMITS, PAGE_SIZE, Limits, Span
-from runtime.checkpoint import Fetch, Progress, RandomWeights, StoredWeights, no_fetch, stored_dtype
 from runtime.config import max_length, read_config
-from runtime.decoder import FusedNetwork
+from runtime.decoder import TunedNetwork
 from runtime.devices import choose_device
 from runtime.errors import one_line
+from runtime.families import describe
+from runtime.families.fields import Unsupported
+from runtime.geometry import Geometry
 from runtime.network import Network
-from runtime.operations import Geometry, Operations, Precision
+from runtime.operations import Operations, Precision
 from runtime.options import ModelOptions
 from runtime.reference import TorchOperations
 from runtime.resources import free_memory, usable_cores
 from runtime.selfcheck import disagreement
-from runtime.sizing import check_length, plan_cache
-from runtime.state import State
+from runtime.sizing import CachePlan, Units, check_length, plan_cache
+from runtime.weights.checkpoint import (
+    Fetch,
+    Progress,
+    RandomWeights,
+    StoredWeights,
+    Weights,
+    no_fetch,
+    stored_dtype,
+)
 
 log = logging.getLogger("reins")
 
 # Of the memory left after the weights. A CPU's is shared with everything else on the machine.
 CACHE_SHARE = {"cpu": 0.5, "cuda": 0.9}
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+# Each expert gets a small share of a step's rows, so it takes more rows to pay for reading it.
+ROWS_WITH_EXPERTS = 1024
+SLOTS_FOR_EACH_SEQUENCE = 4  # its own, and snapshots of its last turns
+UNPAGED_SLOTS = 8
 
 
 class Model:
@@ -41,36 +53,29 @@ class Model:
         check_length(options, self.own_length)
         self.device = choose_device(options.device)
         precision = Precision(_choose_dtype(options, config, self.device, fetch), options.int8)
-        self.precision = (
-            str(precision.dtype).removeprefix("torch.") + ", int8 weights" * options.int8
-        )
-        self.limits = LIMITS[self.device.type]
+        self.precision = str(precision.dtype).removeprefix("torch.")
+        if options.int8:
+            self.precision += ", int8 weights"
 
         network = _choose_network(config, options, precision.dtype, self.device, progress, fetch)
-        ops = self._ops = _choose_operations(network, precision, self.device, options.threads)
-        self.path = "tuned" if isinstance(network, FusedNetwork) else "stock"
+        self.limits = LIMITS[self.device.type]
+        if network.geometry.routing:
+            self.limits = self.limits._replace(rows=max(self.limits.rows, ROWS_WITH_EXPERTS))
+        ops = _choose_operations(network, precision, self.device, options.threads, self.limits.rows)
+        self._network, self._ops = network, ops
+        self.path = "tuned" if isinstance(network, TunedNetwork) else "stock"
         if type(ops) is TorchOperations:
             self.path = "plain"
         self.vocab_size = network.vocab_size
-        self.recurrent = network.recurrent
-        # `forward` returns before it is done, and its result may be dropped without harm.
-        self.asynchronous = self.device.type == "cuda" and not self.recurrent
-        # As shares of the rest of a row's cost: attending to one key, and computing logits.
-        widths = sum(heads.queries * heads.size for heads in network.geometry.layers)
-        self.attention_cost = 2 * widths / network.row_parameters
-        self.output_cost = network.head_parameters / network.row_parameters
+        self.revocable = network.revocable
+        self.cost_shares = network.cost_shares()
 
-        page_bytes = max(ops.page_elements, 1) * ops.dtype.itemsize
-        share = CACHE_SHARE[self.device.type] / (2 if self.recurrent else 1)  # half is for states
-        plan = partial(plan_cache, options, self.own_length, page_bytes, share=share)
-        plan(free_memory(self.device), network.weight_bytes(ops))
-        network.load(ops)
-        longest = options.max_model_len or self.own_length
-        needed = self._trial(network, ops, longest) if self.device.type == "cuda" else 0
-        self.pages, self.max_length = plan(free_memory(self.device), needed)
-        self.state_memory = max(self.pages * page_bytes, 64 << 20) if self.recurrent else 0
-        ops.allocate_cache(self.pages if network.paged else 1)
-        self._cache = ops.cache if network.paged else None
+        self.pages, self.slots, self.max_length = self._load(options)
+        if self.slots:  # The rest are left for snapshots.
+            running = min(self.limits.sequences, self.slots - math.ceil(self.slots / 4))
+            self.limits = self.limits._replace(sequences=running)
+        # `forward` returns before it is done, and its result may be dropped without harm.
+        self.asynchronous = self.device.type == "cuda" and (self.revocable > 0 or not self.slots)
         self._run = network.runner()
         if self.device.type == "cuda" or not isinstance(ops, TorchOperations):
             torch.set_num_threads(1)  # what is left to it is too small to wake threads for
@@ -89,29 +94,47 @@ class Model:
             torch.cuda.synchronize()
 
     def copy_page(self, source: int, target: int) -> None:
-        if self._cache is not None:
-            self._cache[target] = self._cache[source]
+        if self._network.paged:
+            self._ops.cache[target] = self._ops.cache[source]
 
-    def new_state(self) -> State | None:
-        return State() if self.recurrent else None
+    def copy_state(self, source: int, target: int) -> None:
+        self._network.copy_state(source, target)
 
-    def _trial(self, network: Network, ops: Operations, longest: int) -> int:
+    def _load(self, options: ModelOptions) -> CachePlan:
+        """Loads the weights if they leave room for a cache, and then allocates that."""
+        network, ops = self._network, self._ops
+        self._plan(options, network.weight_bytes(ops))
+        network.load(ops)
+        longest = options.max_model_len or self.own_length
+        plan = self._plan(options, self._trial(longest) if self.device.type == "cuda" else 0)
+        ops.allocate_cache(plan.pages if network.paged else 1, plan.slots)
+        return plan
+
+    def _plan(self, options: ModelOptions, needed: int) -> CachePlan:
+        page_bytes, slot_bytes = max(self._ops.page_bytes, 1), self._network.slot_bytes(self._ops)
+        units = Units(page_bytes, slot_bytes, SLOTS_FOR_EACH_SEQUENCE * self.limits.sequences)
+        if not self._network.paged:  # Each slot may hold its own copy of every page's contents.
+            units = Units(page_bytes * UNPAGED_SLOTS, slot_bytes, UNPAGED_SLOTS)
+        free, share = free_memory(self.device), CACHE_SHARE[self.device.type]
+        return plan_cache(options, self.own_length, units, free, needed, share)
+
+    def _trial(self, longest: int) -> int:
         """The working memory of the largest step, with room to sample from it."""
-        ops.allocate_cache(self.limits.rows // PAGE_SIZE)
+        self._ops.allocate_cache(self.limits.rows // PAGE_SIZE, slots=1)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        logits = network.runner()(largest_step(self.limits, longest, self.new_state))
+        logits = self._network.runner()(largest_step(self.limits, longest))
         return int(torch.cuda.max_memory_allocated() - before + 6 * logits.nbytes)
 
 
-def largest_step(limits: Limits, longest: int, new_state: Callable[[], State | None]) -> list[Span]:
+def largest_step(limits: Limits, longest: int) -> list[Span]:
     """As many rows and outputs as a step may have, in sequences no longer than the model reads."""
     spans, outputs, length = [], limits.outputs, min(longest, limits.rows)
     for start in range(0, limits.rows, length):
         rows = min(length, limits.rows - start)
-        # The sequences may overwrite each other's pages, since only the step's memory is measured.
+        # The sequences may overwrite each other's cache, since only the step's memory is measured.
         pages = list(range(math.ceil(rows / PAGE_SIZE)))
-        spans.append(Span([0] * rows, 0, pages, min(rows, outputs), new_state()))
+        spans.append(Span([0] * rows, 0, pages, min(rows, outputs)))
         outputs -= spans[-1].outputs
     return spans[: limits.sequences]
 
@@ -138,21 +161,29 @@ def _choose_network(
     progress: Progress,
     fetch: Fetch,
 ) -> Network:
-    own_code = options.remote_code and getattr(config, "auto_map", None)
-    if fits_decoder(config) and not own_code:
-        weights = (
+    if not (options.remote_code and getattr(config, "auto_map", None)):
+        quantization = getattr(config, "quantization_config", None) or {}
+        weights: Weights = (
             RandomWeights(device)
             if options.random_weights
-            else StoredWeights(options.folder, progress, fetch)
+            else StoredWeights(
+                options.folder, progress, fetch, quantization.get("weight_block_size")
+            )
         )
-        return FusedNetwork(read_architecture(config), weights)
+        try:
+            if decoder := describe(config, weights):
+                parts = config, config.get_text_config(decoder=True)
+                tied = any(getattr(part, "tie_word_embeddings", False) for part in parts)
+                return TunedNetwork(decoder, weights, tied)
+        except Unsupported as reason:
+            log.warning("This model takes the slower, stock path, because %s.", reason)
     from runtime.stock.network import StockNetwork  # transformers' models take a while to import
 
     return StockNetwork(config, options, dtype, device, fetch)
 
 
 def _choose_operations(
-    network: Network, precision: Precision, device: torch.device, threads: int | None
+    network: Network, precision: Precision, device: torch.device, threads: int | None, rows: int
 ) -> Operations:
     """The tuned ones, if they agree with the reference here."""
     threads = threads or usable_cores()
@@ -165,13 +196,12 @@ def _choose_operations(
             return CudaOperations(geometry, precision, device)
         from runtime.cpu.operations import CpuOperations
 
-        return CpuOperations(geometry, precision, LIMITS["cpu"].rows, threads)
+        return CpuOperations(geometry, precision, rows, threads)
 
     fault: str | None = "they have no float16"
     if device.type == "cuda" or precision.dtype != torch.float16:
-        head_norms = isinstance(network, FusedNetwork) and network.architecture.head_norms
         try:
-            fault = disagreement(tuned, network.geometry, head_norms)
+            fault = disagreement(tuned, network.geometry, device)
         except Exception as error:  # such as Triton finding no C compiler
             fault = one_line(error)
     if fault:

@@ -1,44 +1,23 @@
-"""The few operations that models are written over. Each device implements them."""
+"""The few operations that layers are written over. Each device implements them."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
 from runtime.batch import PAGE_SIZE, Batch
+from runtime.geometry import Activation, Convolution, Geometry, Heads, Recurrence, Routing
+from runtime.weights.lazy import Lazy
 
 Runner = Callable[[Batch], Tensor]
-
-
-@dataclass(frozen=True, eq=False)
-class Heads:
-    """One layer's attention."""
-
-    queries: int
-    kv: int
-    size: int
-    scale: float
-    window: int | None = None  # how many tokens a query sees
-    softcap: float = 0.0
-    sinks: Tensor | None = None  # [queries]: for each head, a score that attends to nothing
-
-    @property
-    def group(self) -> int:
-        return self.queries // self.kv
-
-
-@dataclass(frozen=True, eq=False)
-class Geometry:
-    """What operations need to know of a model."""
-
-    layers: tuple[Heads, ...]
-    rope_frequencies: Tensor  # [head size / 2]; empty if queries and keys come already rotated
-    rope_scale: float = 1.0
-    norm_epsilon: float = 0.0
+Rows: TypeAlias = Any  # [rows, width], in a form that only the operations may look into
+Routes: TypeAlias = Any  # which rows go to which experts
+Owner = TypeVar("Owner")
 
 
 @dataclass(frozen=True)
@@ -53,8 +32,23 @@ class Matrix:
 
     weight: Tensor
     bias: Tensor | None
-    outputs: int
-    scales: Tensor | None = None  # for each output, if the weight is int8
+    scales: Tensor | None  # for each output, if the weight is int8
+    outputs: int  # of one expert, before any gating
+    experts: int
+    gate: Activation | None  # If it is set, the first half of the outputs gates the second.
+
+
+class HeadNorms(NamedTuple):
+    weights: Tensor  # [1 to 3, head size], for queries, then keys, then values
+    epsilon: float
+
+
+class Rotation(NamedTuple):
+    """Each is float32. The cosines and sines of all the model's ropes lie side by side."""
+
+    cos: Tensor
+    sin: Tensor
+    query_scales: Tensor | None
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,8 +57,21 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     return (weight / scales[:, None]).round_().to(torch.int8), scales
 
 
+def _end_to_end(
+    owners: Iterable[Owner], size: Callable[[Owner], int]
+) -> tuple[dict[Owner, int], int]:
+    """Where each owner's part starts, and the size of them all."""
+    distinct = list(dict.fromkeys(owners))
+    *starts, total = accumulate(map(size, distinct), initial=0)
+    return dict(zip(distinct, starts, strict=True)), total
+
+
 class Operations(ABC):
-    """Activations are [rows, width]. Rows are those of the batch given to `begin` or a runner."""
+    """Rows are those of the batch given to `begin` or to a runner.
+
+    An operation with `add_to` adds its result to that, and one with `in_place` overwrites its
+    input. Other results of `norm` and `activate` may be rounded, as for a linear layer's input.
+    """
 
     def __init__(self, geometry: Geometry, precision: Precision, device: torch.device) -> None:
         self.geometry = geometry
@@ -73,90 +80,186 @@ class Operations(ABC):
         self.device = device
         self.has_graphs = False  # whether a pass has been replayed from a CUDA graph
         self.cache = torch.empty(0)  # [pages, page_elements]
-        sizes = (PAGE_SIZE * heads.kv * self._cached_width(heads) for heads in geometry.layers)
-        *self._layer_starts, self.page_elements = accumulate(sizes, initial=0)
-        self._frequencies = geometry.rope_frequencies.to(device)
+        self.rings = torch.empty(0)  # [slots, ring_elements]
+        self.states = torch.empty(0)  # [slots, state_elements], in float32
 
-    def _cached_width(self, heads: Heads) -> int:
-        """Elements for one token's key and value in one head."""
-        return 2 * heads.size
+        self._page_starts, self.page_elements = _end_to_end(
+            (heads.borrows or heads for heads in geometry.attention),
+            lambda heads: PAGE_SIZE * heads.kv * (heads.size + self._stored_values(heads)),
+        )
+        with_rings: list[Convolution | Recurrence] = [*geometry.convolutions, *geometry.recurrences]
+        self._ring_starts, self.ring_elements = _end_to_end(
+            with_rings, lambda owner: math.prod(owner.ring_shape)
+        )
+        self._state_starts, self.state_elements = _end_to_end(
+            geometry.recurrences, lambda own: own.heads * own.key_size * self._state_columns(own)
+        )
+        self._rope_starts, _ = _end_to_end(
+            (heads.rope for heads in geometry.attention if heads.rope),
+            lambda rope: len(rope.frequencies),
+        )
+        ropes = list(self._rope_starts)
+        frequencies = [frequency for rope in ropes for frequency in rope.frequencies]
+        scales = [rope.scale for rope in ropes for _ in rope.frequencies]
+        self._frequencies, self._rope_scales = torch.tensor([frequencies, scales], device=device)
 
-    def rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, [rows, head size / 2] in float32."""
-        angles, scale = positions[:, None] * self._frequencies, self.geometry.rope_scale
-        return angles.cos() * scale, angles.sin() * scale
+    def _stored_values(self, heads: Heads) -> int:
+        """How many elements of a page one head's value takes."""
+        return heads.value_size
 
-    @abstractmethod
-    def allocate_cache(self, pages: int) -> None:
+    def _state_columns(self, recurrence: Recurrence) -> int:
+        return recurrence.value_size
+
+    @property
+    def _ring_dtype(self) -> torch.dtype:
+        return self.dtype
+
+    @property
+    def page_bytes(self) -> int:
+        return self.page_elements * self.dtype.itemsize
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.ring_elements * self._ring_dtype.itemsize + self.state_elements * 4
+
+    def allocate_cache(self, pages: int, slots: int = 0) -> None:
         """Runners made before this are void."""
+        self.cache = self._allocate(pages, self.page_elements, self.dtype)
+        self.rings = self._allocate(slots, self.ring_elements, self._ring_dtype)
+        self.states = self._allocate(slots, self.state_elements, torch.float32)
+
+    def copy_state(self, source: int, target: int) -> None:
+        self.rings[target] = self.rings[source]
+        self.states[target] = self.states[source]
+
+    def rotation(self, positions: Tensor) -> Rotation:
+        angles, query_scale = positions[:, None] * self._frequencies, self.geometry.query_scale
+        return Rotation(
+            angles.cos() * self._rope_scales,
+            angles.sin() * self._rope_scales,
+            query_scale(positions) if query_scale else None,
+        )
 
     @abstractmethod
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, exact: bool = False) -> Matrix:
-        """An `exact` one is never quantised."""
-
-    def gated_matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        """For `gated`: the gate's rows, then as many rows that it multiplies."""
-        return self.matrix(weight, bias)
+    def _allocate(self, count: int, elements: int, dtype: torch.dtype) -> Tensor: ...
 
     @abstractmethod
-    def vector(self, weight: Tensor) -> Tensor: ...
+    def matrix(
+        self,
+        weight: Lazy | Tensor,
+        bias: Tensor | None = None,
+        *,
+        experts: int = 1,
+        gate: Activation | None = None,
+        exact: bool = False,
+    ) -> Matrix:
+        """`weight` is [experts * outputs, inputs]. An `exact` one is never quantised."""
+
+    @abstractmethod
+    def vector(self, weight: Tensor) -> Tensor:
+        """Any small tensor, kept in float32."""
 
     @abstractmethod
     def begin(self, batch: Batch) -> None: ...
 
     @abstractmethod
-    def runner(self, forward: Callable[[], Tensor]) -> Runner:
+    def runner(self, forward: Callable[[], Rows]) -> Runner:
         """Makes `forward`, a chain of only the operations below, a function of a batch."""
 
     @abstractmethod
-    def embed(self, table: Matrix, width: int) -> Tensor: ...
+    def embed(
+        self, table: Matrix, columns: range, scale: float = 1.0, add_to: Rows = None
+    ) -> Rows: ...
 
     @abstractmethod
-    def norm(self, hidden: Tensor, weight: Tensor) -> Tensor: ...
+    def split(self, x: Rows, widths: Sequence[int]) -> Sequence[Rows]:
+        """Views of neighbouring columns."""
 
     @abstractmethod
-    def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor: ...
+    def keep_outputs(self, x: Rows) -> Rows:
+        """Drops the rows that need no logits, for the rest of the pass."""
 
     @abstractmethod
-    def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """silu(x @ gate) * (x @ up)."""
+    def norm(
+        self,
+        x: Rows,
+        weight: Tensor,
+        epsilon: float,
+        *,
+        groups: int = 1,
+        in_place: bool = False,
+        add_to: Rows = None,
+    ) -> Rows:
+        """RMS normalisation, of each of `groups` equal parts of a row."""
 
     @abstractmethod
-    def rotate_and_store(self, qkv: Tensor, layer: int, head_norms: Tensor | None) -> Tensor:
-        """Puts the rotated keys and the values in the cache, and returns the rotated queries."""
+    def activate(
+        self,
+        x: Rows,
+        activation: Activation,
+        *,
+        times: Rows = None,
+        scale: float = 1.0,
+        in_place: bool = False,
+        add_to: Rows = None,
+    ) -> Rows:
+        """activation(x) * times * scale. `x` may be one column, which then gates all of `times`."""
 
     @abstractmethod
-    def attend(self, queries: Tensor, layer: int) -> Tensor: ...
+    def linear(
+        self,
+        x: Rows,
+        matrix: Matrix,
+        *,
+        scale: float = 1.0,
+        add_to: Rows = None,
+        routes: Routes = None,
+    ) -> Rows:
+        """With `routes`, the result has a row for each choice of an expert, as `x` may."""
 
     @abstractmethod
-    def keep_outputs(self, x: Tensor) -> Tensor:
-        """Drops the rows that need no logits."""
-
-    def at_once(self, chain: Callable[[Tensor], Tensor], x: Tensor, *, product: bool) -> Tensor:
-        """Runs a few operations on an ordinary tensor, for models that are not written over them.
-        `product` says that the chain is a linear layer, whose rows need not be the batch's.
+    def rotate_and_store(
+        self,
+        heads: Heads,
+        queries: Rows,
+        keys: Rows = None,
+        values: Rows = None,
+        *,
+        norms: HeadNorms | None = None,
+        common_key: Rows = None,
+    ) -> Rows:
+        """Puts the rotated keys and the values in the cache, and returns the rotated queries.
+        A `common_key` is the first part of every head's key, and then `keys` has the rest.
         """
-        return chain(x)
 
-    def product(self, matrix: Matrix, x: Tensor) -> Tensor:
-        """A linear layer on an ordinary tensor of any shape."""
-        rows = x.flatten(0, -2).contiguous()
-        flat = self.at_once(lambda staged: self.linear(staged, matrix), rows, product=True)
-        return flat.unflatten(0, x.shape[:-1])
+    @abstractmethod
+    def attend(self, heads: Heads, queries: Rows, sinks: Tensor | None = None) -> Rows: ...
 
-    def experts(self, weights: Tensor, biases: Tensor | None) -> Any:
-        """A linear layer for each expert, for `routed`. `weights` is [experts, outputs, inputs]."""
-        return [
-            self.matrix(w, None if biases is None else biases[i]) for i, w in enumerate(weights)
-        ]
+    @abstractmethod
+    def convolve(self, x: Rows, convolution: Convolution, filters: Tensor) -> Rows:
+        """`filters` is [taps + 1, channels]: the oldest tap first, and the bias last."""
 
-    def route(self, choices: Tensor, experts: int) -> Any:
-        """Groups rows by expert, for `routed`. `choices` has each row's expert."""
-        return {e: torch.where(choices == e)[0] for e in choices.unique().tolist()}
+    @abstractmethod
+    def recur(self, x: Rows, recurrence: Recurrence, parameters: Tensor) -> Rows:
+        """`parameters` is [3, heads]: rates, step biases and skips."""
 
-    def routed(self, x: Tensor, experts: Any, routes: Any, repeats: int) -> Tensor:
-        """Repeats each row of an ordinary tensor, and puts each copy through its own expert."""
-        out = x.new_empty(len(x) * repeats, experts[0].outputs)
-        for expert, rows in routes.items():
-            out[rows] = self.product(experts[expert], x[rows // repeats])
-        return out
+    @abstractmethod
+    def choose(
+        self, x: Rows, router: Matrix, routing: Routing, parameters: Tensor
+    ) -> tuple[Rows, Rows]:
+        """Each row's experts, and their weights. `parameters` is [2, experts]: a bias that affects
+        only the choice, and a factor for the weight.
+        """
+
+    @abstractmethod
+    def group(self, choices: Rows, count: int) -> Routes:
+        """Groups rows by expert, of `count`, so that a linear layer reads each one once."""
+
+    @abstractmethod
+    def combine(self, x: Rows, weights: Rows, routes: Routes, add_to: Rows = None) -> Rows:
+        """The weighted sum of each row's experts' results."""
+
+    def at_once(self, chain: Callable[..., Rows], *inputs: Tensor) -> Tensor:
+        """Runs a few operations on ordinary tensors, for models that are not written over them."""
+        result: Tensor = chain(*(x.contiguous() for x in inputs))
+        return result

@@ -1,7 +1,7 @@
 """The operations in plain torch: the reference for every kernel, and able to run on any device."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,73 +9,72 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from runtime import formulas
 from runtime.batch import PAGE_SIZE, Batch
-from runtime.operations import Heads, Matrix, Operations, Runner, quantize
+from runtime.geometry import Activation, Convolution, Heads, Recurrence, Routing
+from runtime.operations import HeadNorms, Matrix, Operations, Rotation, Routes, Runner, quantize
+from runtime.weights.lazy import Lazy, chunks
 
 
-class Rows(NamedTuple):
-    """A batch, on the device."""
-
+class DeviceBatch(NamedTuple):
     tokens: Tensor
     positions: Tensor
     slots: Tensor
     outputs: Tensor
-    cos: Tensor
-    sin: Tensor
+    rotation: Rotation
 
 
-def attention(
-    queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, bias: Tensor | None = None
-) -> Tensor:
-    """One sequence, whose last tokens the queries are. Each is [tokens, heads, size]."""
-    at = torch.arange(len(keys), device=keys.device)
-    distance = at[-len(queries) :, None] - at
-    visible = (distance >= 0) & (distance < (heads.window or len(keys)))
-    q, k, v = (x.transpose(0, 1) for x in (queries, keys, values))
-    if not heads.softcap and heads.sinks is None and bias is None:
-        mixed = functional.scaled_dot_product_attention(
-            q[None], k[None], v[None], visible, scale=heads.scale, enable_gqa=True
-        )
-        return mixed[0].transpose(0, 1)
-    k, v = (x.repeat_interleave(heads.group, dim=0) for x in (k, v))
-    scores = (q @ k.mT).float() * heads.scale + (0 if bias is None else bias)
-    if heads.softcap:
-        scores = (scores / heads.softcap).tanh() * heads.softcap
-    scores = scores.masked_fill(~visible, -math.inf)
-    total = scores.logsumexp(dim=-1, keepdim=True)
-    if heads.sinks is not None:
-        total = total.logaddexp(heads.sinks.to(total)[:, None, None])
-    return ((scores - total).exp().to(v.dtype) @ v).transpose(0, 1)
+class _Extent(NamedTuple):
+    rows: slice
+    start: int
+    state: int
+    replayed: int
+    revocable: int
+
+
+def _deliver(result: Tensor, x: Tensor, in_place: bool, add_to: Tensor | None) -> Tensor:
+    if add_to is not None:
+        return add_to.add_(result)
+    return x.copy_(result) if in_place else result.to(x.dtype)
 
 
 class TorchOperations(Operations):
-    rows: Rows
+    rows: DeviceBatch
     _batch: Batch
+    _outputs_only = False
 
-    def allocate_cache(self, pages: int) -> None:
-        self.cache = torch.empty(pages, self.page_elements, dtype=self.dtype, device=self.device)
+    def _allocate(self, count: int, elements: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(count, elements, dtype=dtype, device=self.device)
 
-    def layer_cache(self, layer: int) -> Tensor:
-        """[pages, keys or values, kv heads, PAGE_SIZE, head size]."""
-        heads = self.geometry.layers[layer]
-        shape = 2, heads.kv, PAGE_SIZE, heads.size
-        return self.cache.narrow(1, self._layer_starts[layer], math.prod(shape)).unflatten(1, shape)
-
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, exact: bool = False) -> Matrix:
-        bias = None if bias is None else self.vector(bias)
-        if exact or not self.int8:
-            return Matrix(self.vector(weight), bias, len(weight))
-        rounded, scales = quantize(weight.to(self.device))
-        return Matrix(rounded.contiguous(), bias, len(weight), scales)
+    def matrix(
+        self,
+        weight: Lazy | Tensor,
+        bias: Tensor | None = None,
+        *,
+        experts: int = 1,
+        gate: Activation | None = None,
+        exact: bool = False,
+    ) -> Matrix:
+        count, inputs = weight.shape
+        rounded = self.int8 and not exact
+        stored = self._allocate(count, inputs, torch.int8 if rounded else self.dtype)
+        scales = torch.empty(count, device=self.device) if rounded else None
+        for rows in chunks(count, weight.shape):
+            values, place = weight[rows].to(self.device), slice(int(rows[0]), int(rows[-1]) + 1)
+            if scales is not None:
+                values, scales[place] = quantize(values)
+            stored[place] = values
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        return Matrix(stored, bias, scales, count // experts, experts, gate)
 
     def vector(self, weight: Tensor) -> Tensor:
-        return torch.empty(weight.shape, dtype=self.dtype, device=self.device).copy_(weight)
+        return torch.empty(weight.shape, device=self.device).copy_(weight)
 
     def begin(self, batch: Batch) -> None:
         arrays = batch.tokens, batch.positions, batch.slots, batch.outputs
         tokens, positions, slots, outputs = map(self.upload, arrays)
-        self.rows = Rows(tokens, positions, slots, outputs, *self.rotation(positions))
-        self._batch = batch
+        self.rows = DeviceBatch(tokens, positions, slots, outputs, self.rotation(positions))
+        self._batch, self._outputs_only = batch, False
 
     def upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device, non_blocking=True)
@@ -87,53 +86,185 @@ class TorchOperations(Operations):
 
         return run
 
-    def embed(self, table: Matrix, width: int) -> Tensor:
-        return table.weight[self.rows.tokens]
+    def embed(
+        self, table: Matrix, columns: range, scale: float = 1.0, add_to: Tensor | None = None
+    ) -> Tensor:
+        tokens = self.rows.tokens[self.rows.outputs] if self._outputs_only else self.rows.tokens
+        found = table.weight[:, columns.start : columns.stop][tokens]
+        return _deliver(found if scale == 1 else found * scale, found, False, add_to)
 
-    def norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        normed = functional.rms_norm(hidden.float(), weight.shape, eps=self.geometry.norm_epsilon)
-        return (weight * normed).to(hidden.dtype)
+    def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+        parts: Sequence[Tensor] = x.split(list(widths), dim=1)
+        return parts
 
-    def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
-        weight = matrix.weight
+    def keep_outputs(self, x: Tensor) -> Tensor:
+        self._outputs_only = True
+        return x[self.rows.outputs]
+
+    def norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        epsilon: float,
+        *,
+        groups: int = 1,
+        in_place: bool = False,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        normed = formulas.rms_norm(x.unflatten(1, (groups, -1)), epsilon).flatten(1)
+        return _deliver(normed * weight, x, in_place, add_to)
+
+    def activate(
+        self,
+        x: Tensor,
+        activation: Activation,
+        *,
+        times: Tensor | None = None,
+        scale: float = 1.0,
+        in_place: bool = False,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        return _deliver(formulas.activate(x, activation, times) * scale, x, in_place, add_to)
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        scale: float = 1.0,
+        add_to: Tensor | None = None,
+        routes: Routes = None,
+    ) -> Tensor:
+        if routes is None and add_to is not None and matrix.bias is None:
+            return add_to.addmm_(x, self._expert(matrix, 0)[0].T, alpha=scale)
+        if routes is None:
+            product = functional.linear(x, *self._expert(matrix, 0))
+        else:
+            product = x.new_empty(len(routes), matrix.outputs)
+            for expert in routes.unique().tolist():
+                (rows,) = torch.where(routes == expert)
+                inputs = x[rows // (len(routes) // len(x))]
+                product[rows] = functional.linear(inputs, *self._expert(matrix, expert))
+        if matrix.gate:
+            gates, values = product.chunk(2, dim=1)
+            product = self.activate(gates, matrix.gate, times=values)
+        return _deliver(product if scale == 1 else product * scale, product, False, add_to)
+
+    def _expert(self, matrix: Matrix, expert: int) -> tuple[Tensor, Tensor | None]:
+        own = slice(expert * matrix.outputs, (expert + 1) * matrix.outputs)
+        weight = matrix.weight[own]
         if matrix.scales is not None:
-            weight = (weight * matrix.scales[:, None]).to(self.dtype)
-        if add_to is not None and matrix.bias is None:
-            return add_to.addmm_(x, weight.T)
-        product = functional.linear(x, weight, matrix.bias)
-        return product if add_to is None else add_to.add_(product)
+            weight = (weight * matrix.scales[own, None]).to(self.dtype)
+        return weight, None if matrix.bias is None else matrix.bias[own]
 
-    def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
-        gate, up = self.linear(x, matrix).chunk(2, dim=-1)
-        return functional.silu(gate) * up
+    def _pages(self, heads: Heads) -> tuple[Tensor, Tensor]:
+        """Keys and values, each as [pages, kv heads, PAGE_SIZE, size]."""
+        start, tokens = self._page_starts[heads.borrows or heads], (heads.kv, PAGE_SIZE)
+        sizes = [math.prod(tokens) * size for size in (heads.size, heads.value_size)]
+        keys, values = self.cache.narrow(1, start, sum(sizes)).split(sizes, dim=1)
+        return keys.unflatten(1, (*tokens, -1)), values.unflatten(1, (*tokens, -1))
 
-    def rotate_and_store(self, qkv: Tensor, layer: int, head_norms: Tensor | None) -> Tensor:
-        heads, slots = self.geometry.layers[layer], self.rows.slots
-        parts = qkv.unflatten(1, (-1, heads.size)).split([heads.queries, heads.kv, heads.kv], dim=1)
-        queries, keys, values = parts
-        if head_norms is not None:
-            queries, keys = self.norm(queries, head_norms[0]), self.norm(keys, head_norms[1])
-        for half, stored in enumerate((self._rotate(keys), values)):
-            self.layer_cache(layer)[:, half][slots // PAGE_SIZE, :, slots % PAGE_SIZE] = stored
-        return self._rotate(queries)
+    def _angles(self, heads: Heads) -> tuple[Tensor, Tensor] | None:
+        if not heads.rope:
+            return None
+        start, count = self._rope_starts[heads.rope], len(heads.rope.frequencies)
+        cos, sin, _ = self.rows.rotation
+        return cos.narrow(1, start, count), sin.narrow(1, start, count)
 
-    def attend(self, queries: Tensor, layer: int) -> Tensor:
-        heads, cache = self.geometry.layers[layer], self.layer_cache(layer)
-        mixed = torch.empty_like(queries)
+    def rotate_and_store(
+        self,
+        heads: Heads,
+        queries: Tensor,
+        keys: Tensor | None = None,
+        values: Tensor | None = None,
+        *,
+        norms: HeadNorms | None = None,
+        common_key: Tensor | None = None,
+    ) -> Tensor:
+        def prepared(x: Tensor, role: int, rotated: bool) -> Tensor:
+            if norms and role < len(norms.weights):
+                x = formulas.rms_norm(x, norms.epsilon) * norms.weights[role]
+            angles = self._angles(heads) if rotated else None
+            return formulas.rotate(x, *angles) if angles else x
+
+        if keys is not None and values is not None:
+            keys, values = keys.unflatten(1, (heads.kv, -1)), values.unflatten(1, (heads.kv, -1))
+            if common_key is not None:
+                keys = torch.cat([common_key[:, None].expand(-1, heads.kv, -1), keys], dim=2)
+            page, offset = self.rows.slots // PAGE_SIZE, self.rows.slots % PAGE_SIZE
+            key_pages, value_pages = self._pages(heads)
+            key_pages[page, :, offset] = prepared(keys, 1, rotated=True).to(self.dtype)
+            value_pages[page, :, offset] = prepared(values, 2, rotated=False).to(self.dtype)
+        queries = prepared(queries.unflatten(1, (heads.queries, -1)), 0, rotated=True)
+        if (scales := self.rows.rotation.query_scales) is not None:
+            queries = queries * scales[:, None, None]
+        return queries.to(self.dtype)
+
+    def attend(self, heads: Heads, queries: Tensor, sinks: Tensor | None = None) -> Tensor:
+        mixed = queries.new_empty(len(queries), heads.queries, heads.value_size)
         for span, rows in self._batch.rows_by_span():
             at = torch.arange(int(self._batch.positions[rows.stop - 1]) + 1, device=self.device)
             pages = self.upload(self._batch.page_tables[span])[at // PAGE_SIZE]
-            keys, values = (cache[:, half][pages, :, at % PAGE_SIZE] for half in (0, 1))
-            mixed[rows] = attention(queries[rows], keys, values, heads)
+            keys, values = (half[pages, :, at % PAGE_SIZE] for half in self._pages(heads))
+            mixed[rows] = formulas.attention(queries[rows], keys, values, heads, sinks)
         return mixed.flatten(1)
 
-    def keep_outputs(self, x: Tensor) -> Tensor:
-        return x[self.rows.outputs]
+    def _extents(self) -> Iterator[_Extent]:
+        for first, count, *state in self._batch.extents.tolist():
+            yield _Extent(slice(first, first + count), int(self._batch.positions[first]), *state)
 
-    def _rotate(self, heads: Tensor) -> Tensor:
-        cos, sin = self.rows.cos[:, None], self.rows.sin[:, None]
-        if not cos.numel():
-            return heads
-        first, second = heads.chunk(2, dim=-1)
-        turned = first * cos - second * sin, second * cos + first * sin
-        return torch.cat(turned, dim=-1).to(self.dtype)
+    def _with_history(
+        self, x: Tensor, owner: Convolution | Recurrence, extent: _Extent, history: int
+    ) -> Tensor:
+        """A span's rows after `history` earlier ones from its ring, which takes in the new ones."""
+        length, width = owner.ring_shape
+        ring = self.rings[extent.state].narrow(0, self._ring_starts[owner], length * width)
+        ring, new = ring.view(length, width), x[extent.rows, :width]
+        positions = torch.arange(-history, len(new), device=self.device) + extent.start
+        earlier = positions[:history]
+        rows = torch.cat([ring[earlier % length].where(earlier[:, None] >= 0, 0), new])
+        ring[positions[history:][-length:] % length] = new[-length:]
+        return rows.float()
+
+    def convolve(self, x: Tensor, convolution: Convolution, filters: Tensor) -> Tensor:
+        out = x.clone()
+        for extent in self._extents():
+            rows = self._with_history(x, convolution, extent, convolution.taps - 1)
+            sums = (rows.unfold(0, convolution.taps, 1) * filters[:-1].T).sum(dim=2) + filters[-1]
+            out[extent.rows, : convolution.channels] = formulas.activate(
+                sums, convolution.activation
+            )
+        return out
+
+    def recur(self, x: Tensor, recurrence: Recurrence, parameters: Tensor) -> Tensor:
+        shape = recurrence.heads, recurrence.key_size, recurrence.value_size
+        out = x.new_empty(len(x), recurrence.heads * recurrence.value_size)
+        states = self.states.narrow(1, self._state_starts[recurrence], math.prod(shape))
+        for extent in self._extents():
+            rows = self._with_history(x, recurrence, extent, extent.replayed)
+            stored = states[extent.state].view(shape)
+            state = stored.zero_() if extent.start == extent.replayed else stored
+            results = []
+            for index, row in enumerate(rows):
+                result, state = formulas.recurrence_step(row, state, recurrence, parameters)
+                results.append(result)
+                if index + 1 == len(rows) - extent.revocable:
+                    stored.copy_(state)
+            out[extent.rows] = torch.stack(results[extent.replayed :]).flatten(1)
+        return out
+
+    def choose(
+        self, x: Tensor, router: Matrix, routing: Routing, parameters: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        bias = None if router.bias is None else router.bias.float()
+        logits = functional.linear(x.float(), router.weight.float(), bias)
+        return formulas.choose_experts(logits, routing, parameters)
+
+    def group(self, choices: Tensor, count: int) -> Routes:
+        return choices.flatten()
+
+    def combine(
+        self, x: Tensor, weights: Tensor, routes: Routes, add_to: Tensor | None = None
+    ) -> Tensor:
+        weighted = x.view(*weights.shape, x.shape[1]).float() * weights[:, :, None]
+        return _deliver(weighted.sum(dim=1), x, False, add_to)

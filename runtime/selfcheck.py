@@ -1,64 +1,112 @@
 """Compares tuned operations with the reference, on the device that is about to serve."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
+from torch import Tensor
 
-from runtime.architecture import Architecture
 from runtime.batch import Span
-from runtime.checkpoint import RandomWeights
-from runtime.decoder import FusedNetwork
-from runtime.operations import Geometry, Operations, Precision
+from runtime.decoder import TunedNetwork
+from runtime.families.blueprint import Blueprint
+from runtime.families.fields import Fields
+from runtime.geometry import Geometry, Recurrence, Routing
+from runtime.layers.parameters import Vectors
+from runtime.layers.recurrent import LinearAttention, ShortConvolution
+from runtime.layers.residual import Block
+from runtime.operations import Operations, Precision
 from runtime.reference import TorchOperations
+from runtime.weights.checkpoint import RandomWeights
+from runtime.weights.scope import Scope
 
 # A prompt past one block of keys; then a mixed batch with a shared prefix; then one of decodes.
 _PAGES = list(range(10))
 _STEPS = (
-    [Span(range(290), 0, _PAGES, 2)],
+    [Span(range(290), 0, _PAGES, 2, revocable=2)],
     [
-        Span([7], 290, _PAGES, 1),
-        Span(range(40), 288, [*_PAGES[:9], 10, 11], 3),
-        Span([1, 2], 0, [12], 1),
+        Span([7], 290, _PAGES, 1, replayed=2, revocable=1),
+        Span(range(40), 288, [*_PAGES[:9], 10, 11], 3, state=1),
+        Span([1, 2], 0, [12], 1, state=2),
     ],
-    [Span([8, 9], 291, _PAGES, 2), Span([3], 2, [12], 1)],
+    [Span([8, 9], 291, _PAGES, 2, replayed=1), Span([3], 2, [12], 1, state=2)],
 )
 _WINDOW = 50
-_VOCABULARY = 300
+_CONFIG = SimpleNamespace(
+    attribute_map={}, vocab_size=300, hidden_size=72, intermediate_size=104, rms_norm_eps=1e-5
+)
 
 
 def disagreement(
-    make: Callable[[Geometry], Operations], geometry: Geometry, head_norms: bool
+    make: Callable[[Geometry], Operations], geometry: Geometry, device: torch.device
 ) -> str | None:
-    """Runs a small random model that has each of this model's kinds of attention."""
-    kinds = {(h.queries, h.kv, h.size, not h.window, h.softcap): h for h in geometry.layers}
-    # A larger scale needs the small keys of a trained model. On random ones it magnifies rounding.
-    layers = tuple(
-        replace(h, window=h.window and _WINDOW, scale=min(h.scale, h.size**-0.5))
-        for h in kinds.values()
-    )
-    small = replace(geometry, layers=layers, norm_epsilon=1e-5)
-    architecture = Architecture(
-        small, _VOCABULARY, 72, 104, attention_bias=True, head_norms=head_norms
-    )
-    tuned = make(small)
-    reference = TorchOperations(small, Precision(torch.float32, tuned.int8), tuned.device)
-    ours, expected = (_logits(architecture, ops) for ops in (tuned, reference))
+    """Runs a small random model that has each of this model's kinds of layer."""
+    network = miniature(geometry, device)
+    tuned = make(network.geometry)
+    reference = TorchOperations(network.geometry, Precision(torch.float32, tuned.int8), device)
+    ours, expected = (_logits(network, ops) for ops in (tuned, reference))
     error = float(((ours - expected).norm(dim=1) / expected.norm(dim=1)).max())
     allowed = 1e-3 if tuned.dtype == torch.float32 and not tuned.int8 else 5e-2
     return None if error < allowed else f"their logits are off by {error:.1%}"
 
 
-def _logits(architecture: Architecture, ops: Operations) -> torch.Tensor:
-    network = FusedNetwork(architecture, RandomWeights(ops.device))
+def miniature(geometry: Geometry, device: torch.device) -> TunedNetwork:
+    weights = RandomWeights(device)
+    model, layers = Blueprint(Fields(_CONFIG), Scope(weights)), []
+    for index, mixer in enumerate(_mixers(model, geometry)):
+        scope = model.root / index
+        block = (
+            _experts(model, geometry.routing)
+            if geometry.routing and not index
+            else model.mlp(scope)
+        )
+        layers.append(model.layer(scope, mixer, block))
+    return TunedNetwork(model.decoder(layers), weights, tied=False)
+
+
+def _mixers(model: Blueprint, geometry: Geometry) -> Iterator[Block]:
+    kinds = {(h.queries, h.kv, h.size, not h.window, h.softcap): h for h in geometry.attention}
+    for heads in kinds.values():
+        # A larger scale needs the small keys of a trained model. On random ones it magnifies
+        # rounding.
+        scale, window = min(heads.scale, heads.size**-0.5), heads.window and _WINDOW
+        small = replace(heads, scale=scale, window=window, value_size=heads.size, borrows=None)
+        yield model.attention(model.root, small, bias=True, head_norms=("q_norm", "k_norm"))
+    if geometry.recurrences:
+        recurrence = replace(geometry.recurrences[0], heads=2, key_heads=1)
+        yield _linear_attention(model, recurrence, geometry.convolutions[0].taps)
+    elif geometry.convolutions:
+        filters = model.filters(
+            model.root / "conv", model.width, geometry.convolutions[0].taps, True
+        )
+        projection = model.linear(model.root / "in", 3 * model.width)
+        yield ShortConvolution(projection, Vectors(filters), model.output(model.root, model.width))
+
+
+def _linear_attention(model: Blueprint, recurrence: Recurrence, taps: int) -> Block:
+    scope, widths = model.root / "recurrent", recurrence.widths
+    noise = scope.tensor("parameters", recurrence.heads)
+    return LinearAttention(
+        recurrence,
+        model.linear(scope / "in", sum(widths) + widths[2]),
+        Vectors(model.filters(scope / "conv", sum(widths[:3]), taps, bias=True)),
+        Vectors([noise.map(lambda x: -x.abs() / 8), noise, noise]),
+        model.norm(scope / "norm", widths[2]),
+        model.output(scope / "out", widths[2]),
+    )
+
+
+def _experts(model: Blueprint, routing: Routing) -> Block:
+    """Every expert is chosen, since rounding could otherwise change a choice."""
+    scope, count = model.root / "experts", 3
+    routing = Routing(count, count, routing.sigmoid, routing.normalized)
+    return model.experts(routing, model.linear(scope, count), model.expert_mlp(scope, count, 40))
+
+
+def _logits(network: TunedNetwork, ops: Operations) -> Tensor:
     network.load(ops)
-    ops.allocate_cache(13)
+    ops.allocate_cache(13, slots=3)
     run = network.runner()
-    return torch.cat([*(run(spans).clone() for spans in _STEPS), _through_experts(ops)])
-
-
-def _through_experts(ops: Operations) -> torch.Tensor:
-    read = RandomWeights(ops.device).read
-    experts = ops.experts(read("experts", 4, _VOCABULARY, 72), None)
-    routes = ops.route(torch.tensor([3, 0, 3, 1, 0, 3], device=ops.device), 4)
-    return ops.routed(read("rows", 3, 72).to(ops.dtype), experts, routes, 2).float()
+    logits = [run(_STEPS[0]).clone()]
+    ops.copy_state(0, 1)
+    return torch.cat([*logits, *(run(spans).clone() for spans in _STEPS[1:])])

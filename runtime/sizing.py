@@ -1,6 +1,7 @@
-"""How much memory the KV cache gets."""
+"""Splits one memory budget between KV pages and the slots of recurrent states."""
 
 import math
+from typing import NamedTuple
 
 from runtime.batch import PAGE_SIZE
 from runtime.errors import LoadError
@@ -8,6 +9,19 @@ from runtime.options import ModelOptions
 
 WORKING_MEMORY = 256 << 20
 SHORTEST_CONTEXT = 1024  # below this, an automatic choice would be of no use to anyone
+FEWEST_SLOTS = 2  # a running sequence and a snapshot
+
+
+class Units(NamedTuple):
+    page_bytes: int
+    slot_bytes: int  # 0 if the model has no recurrent state
+    most_slots: int
+
+
+class CachePlan(NamedTuple):
+    pages: int
+    slots: int
+    max_length: int  # of a sequence
 
 
 def check_length(options: ModelOptions, longest: int) -> None:
@@ -16,14 +30,14 @@ def check_length(options: ModelOptions, longest: int) -> None:
 
 
 def plan_cache(
-    options: ModelOptions, longest: int, page_bytes: int, free: int, needed: int, share: float
-) -> tuple[int, int]:
-    """The number of pages, and the longest sequence to serve with them.
-
-    Of `free` bytes, the model still needs `needed`. By default the cache gets `share` of the rest.
+    options: ModelOptions, longest: int, units: Units, free: int, needed: int, share: float
+) -> CachePlan:
+    """Of `free` bytes, the model still needs `needed`. By default the cache gets `share` of the
+    rest. Slots take up to half of that, but never what a stated context needs.
     """
-    wanted = options.max_model_len
-    least = math.ceil((wanted or min(longest, SHORTEST_CONTEXT)) / PAGE_SIZE) * page_bytes
+    wanted, (page_bytes, slot_bytes, most_slots) = options.max_model_len, units
+    least_pages = math.ceil((wanted or min(longest, SHORTEST_CONTEXT)) / PAGE_SIZE) * page_bytes
+    least = least_pages + FEWEST_SLOTS * slot_bytes
     spare = free - needed - WORKING_MEMORY
     budget = options.kv_cache_memory or max(least, int(spare * share))
     if budget > spare:
@@ -34,13 +48,17 @@ def plan_cache(
             f"{_size(needed + WORKING_MEMORY)} and the KV cache {_size(budget)}. "
             f"{remedy}, or free some memory."
         )
-    pages = budget // page_bytes
+    slots = 0
+    if slot_bytes:
+        affordable = min(budget // 2, budget - least_pages) // slot_bytes
+        slots = max(FEWEST_SLOTS, min(most_slots, affordable))
+    pages = max(budget - slots * slot_bytes, 0) // page_bytes
     if pages * PAGE_SIZE < (wanted or 1):
         raise LoadError(
             f"A KV cache of {_size(budget)} holds only {pages * PAGE_SIZE} tokens. "
             f"Raise --kv-cache-memory to {_size(least)}, or lower --max-model-len."
         )
-    return pages, wanted or min(longest, pages * PAGE_SIZE)
+    return CachePlan(pages, slots, wanted or min(longest, pages * PAGE_SIZE))
 
 
 def _size(count: int) -> str:

@@ -53,9 +53,11 @@ class Drafter:
         self._replies = replies
         self._common = common
         self._own = Tally()
+        # These are search indexes of the generation's tokens. A reply's text starts with the end of
+        # its prompt, so that its first token has something to match.
         self._prompt = as_text(request.prompt)
-        self._written = self._prompt[-4:]  # so that a reply's first token has something to match
-        self._prediction = self._written + as_text(request.prediction) if request.prediction else ""
+        self._lead = self._written = self._prompt[-4:]
+        self._prediction = self._lead + as_text(request.prediction) if request.prediction else ""
         self._match: Match | None = None
 
     def observe(self, token: int) -> None:
@@ -66,8 +68,9 @@ class Drafter:
             self._match = match.advanced() if match.guess == token else None
         self._written += chr(token)
 
-    def take_back(self, count: int) -> None:
-        self._written, self._match = self._written[:-count], None
+    def reindex(self) -> None:
+        """Call it after a rollback."""
+        self._written, self._match = self._lead + as_text(self._generation.tokens), None
 
     def remember(self) -> None:
         self._replies.add(self._tenant, self._written)

@@ -18,14 +18,14 @@ from logits.settings import Sampling
 from parsers.vocabulary import Vocabulary
 from runtime.batch import PAGE_SIZE, Span
 from runtime.model import Model
+from scheduler.cache import Cache
 from scheduler.costs import StepCosts
 from scheduler.drafts import Drafter, Guess, Tally, worthwhile
 from scheduler.messages import Failure, Request, Stats, Update
-from scheduler.pages import PagePool, pages_for
+from scheduler.pages import pages_for
 from scheduler.planner import Plan, Planner
 from scheduler.reply import Reply
 from scheduler.sequence import Sequence
-from scheduler.snapshots import Snapshots
 from scheduler.suffixes import Replies
 
 log = logging.getLogger("reins")
@@ -51,13 +51,12 @@ class _Walk:
 class Engine:
     def __init__(self, model: Model, vocabulary: Vocabulary, drafting: bool = True) -> None:
         self.jobs: dict[int, Job] = {}
-        self.pool = PagePool(model.pages, model.copy_page)
+        self.cache = Cache(model)
         self._model = model
         self._vocabulary = vocabulary
-        self._drafting = drafting and not model.recurrent  # a state cannot forget a wrong guess
+        self._drafting = drafting and (model.revocable > 0 or not model.slots)
         self._costs = _measure(model)
-        snapshots = Snapshots(state, model.state_memory) if (state := model.new_state()) else None
-        self._planner = Planner(self.pool, self._costs, model.limits, snapshots)
+        self._planner = Planner(self.cache, self._costs, model.limits)
         self._unsettled: list[Job] = []  # their newest token is parsed during the next pass
         self._replies = Replies()
         self._tallies: dict[bool, Tally] = defaultdict(Tally)  # for greedy and sampled replies
@@ -66,7 +65,8 @@ class Engine:
 
     @property
     def stats(self) -> Stats:
-        planner, used = self._planner, (self.pool.size - self.pool.available) * PAGE_SIZE
+        planner, pages = self._planner, self.cache.pages
+        used = (pages.size - pages.available) * PAGE_SIZE
         totals = planner.preemptions, self._drafted, self._accepted
         prefills = [sequence for sequence in planner.running if sequence.pending > 1]
         return Stats(
@@ -84,10 +84,10 @@ class Engine:
         if self._drafting:
             tally = self._tallies[request.sampling.greedy]
             drafter = Drafter(request, reply.generation, self._replies, tally)
-        root = self.pool.root(request.tenant)
+        root = self.cache.pages.root(request.tenant)
         sequence = Sequence(
             request.id,
-            list(request.prompt),
+            reply.generation.text,
             root,
             request.score_prompt,
             request.owner,
@@ -112,7 +112,8 @@ class Engine:
         except Exception as error:  # pages are published only once computed, so the cache is sound
             self._unsettled = []
             for job in planned + late:
-                job.reply.generation.error, job.sequence.state = error, None
+                job.reply.generation.error = error
+                self.cache.discard_state(job.sequence)
         if any(job.reply.generation.error for job in planned + late):
             # After some CUDA errors every call fails. Then this raises, and the engine exits.
             self._model.wait()
@@ -125,7 +126,7 @@ class Engine:
         # A first token does not wait for slow grammars, but they get every other step at least.
         self._hurried = not self._hurried and any(map(_awaits_first_token, planned))
         drafts = self._draft(plan)
-        spans = [self._span(s, count, drafts.get(s, [])) for s, count in plan.items()]
+        spans = [self.cache.span(s, count, drafts.get(s, [])) for s, count in plan.items()]
         started = time.perf_counter()
         logits = self._model.forward(spans)
         stopped = {job for job in late if not self._settle(job)}  # while a GPU is computing
@@ -142,7 +143,7 @@ class Engine:
                 continue
             if sequence.uncached:
                 self._score_prompt(job, logits[row - span.outputs : row])
-            self._planner.advance(sequence, count)
+            self.cache.advance(sequence, count)
             if not sequence.pending:
                 walks.append(_Walk(job, row - len(draft) - 1, draft))
         if not walks:  # or a long prompt's steps would queue up on a GPU, ahead of any arrival
@@ -152,13 +153,6 @@ class Engine:
             walks = self._sample(chooser, logits, walks)
         work = sum(self._costs.work(s.start, len(s.tokens), s.outputs) for s in spans)
         self._costs.observe(work, time.perf_counter() - started)
-
-    def _span(self, sequence: Sequence, count: int, draft: list[int]) -> Span:
-        start = sequence.computed
-        tokens, outputs = sequence.tokens[start : start + count], sequence.outputs(count)
-        return Span(
-            tokens + draft, start, sequence.page_ids(), outputs + len(draft), sequence.state
-        )
 
     def _draft(self, plan: Plan) -> dict[Sequence, list[int]]:
         guesses: dict[Sequence, tuple[int, list[Guess]]] = {}
@@ -170,12 +164,13 @@ class Engine:
                     if not self._model.asynchronous:  # or it was done during the last pass
                         job.drafter.search()
                     room = generation.sampling.max_tokens - len(generation.tokens) - 1
+                    room = self.cache.draft_room(sequence, room)
                     guesses[sequence] = len(sequence.tokens), job.drafter.draft(room)
         work = sum(self._costs.work(s.computed, count, 1) for s, count in plan.items())
         rows = self._planner.spare_rows(plan)
         busy = any(count > 1 for count in plan.values())
         chosen = worthwhile(guesses, self._costs, work, rows, busy)
-        drafts = {s: d for s, d in chosen.items() if d and self._planner.reserve(s, len(d))}
+        drafts = {s: d for s, d in chosen.items() if d and self.cache.reserve(s, len(d))}
         self._drafted += sum(map(len, drafts.values()))
         return drafts
 
@@ -208,30 +203,28 @@ class Engine:
         for walk, token in chosen.items():
             job, drafted = walk.job, walk.draft[:1] == [token]
             last = job.reply.append(token, scores.get(walk))
-            job.sequence.tokens.append(token)
             if job.drafter:
                 job.drafter.observe(token)
             if self._model.asynchronous and not drafted and not last:
                 self._unsettled.append(job)
             elif self._settle(job) and drafted:
-                self._planner.advance(job.sequence, 1)
+                self.cache.advance(job.sequence, 1)
                 self._accepted += 1
                 going_on.append(_Walk(job, walk.row + 1, walk.draft[1:]))
         return going_on
 
     def _settle(self, job: Job) -> bool:
         """Has the newest token parsed. Returns whether the sequence simply goes on from it."""
-        sequence, generation = job.sequence, job.reply.generation
+        generation, rolled_back = job.reply.generation, 0
         with isolated(generation):
-            job.reply.settle()
+            rolled_back = job.reply.settle()
         if job.reply.ended or generation.error:
             return False
-        if taken_back := len(sequence.tokens) - len(generation.prompt) - len(generation.tokens):
-            del sequence.tokens[-taken_back:]
-            self._planner.requeue(sequence)
+        if rolled_back:
+            self._planner.requeue(job.sequence)
             if job.drafter:
-                job.drafter.take_back(taken_back)
-        return not taken_back
+                job.drafter.reindex()
+        return not rolled_back
 
     def _reports(self, jobs: Iterable[Job]) -> list[Update]:
         updates = [self._report(job) for job in jobs if job.sequence.id in self.jobs]
@@ -263,15 +256,15 @@ def failure(error: Exception) -> Failure:
 
 
 def _measure(model: Model) -> StepCosts:
-    """A first estimate from two small passes, which no cache knows of and so cannot spoil one."""
+    """A first estimate from two small passes. They run before anything is cached."""
 
     def seconds(rows: int) -> float:
         started = time.perf_counter()
-        logits = model.forward([Span([0] * rows, 0, [0] * pages_for(rows), 1, model.new_state())])
+        logits = model.forward([Span([0] * rows, 0, [0] * pages_for(rows), 1)])
         sample(logits, [Sampling(1, temperature=0)], [0.0])
         return time.perf_counter() - started
 
     seconds(1)
     floor, rows = seconds(1), min(model.limits.rows // 12, model.max_length)
     # If that many rows are still bound by memory, this errs high and the first prompts correct it.
-    return StepCosts(model.attention_cost, model.output_cost, floor, seconds(rows) / rows)
+    return StepCosts(model.cost_shares, floor, seconds(rows) / rows)

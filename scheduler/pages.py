@@ -9,8 +9,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from logits.tokens import Tokens, common_length
 from runtime.batch import PAGE_SIZE
 
 _by_tokens = attrgetter("tokens")
@@ -20,9 +22,29 @@ _by_tokens = attrgetter("tokens")
 class Page:
     id: int
     users: int = 0
-    tokens: tuple[int, ...] = ()  # those whose keys and values it holds
+    version: int = 0  # how often it has been emptied
+    tokens: list[int] = field(default_factory=list)  # those whose keys and values it holds
     parent: "Page | None" = None
     children: list["Page"] = field(default_factory=list)  # sorted by their tokens
+
+
+class Bookmark(NamedTuple):
+    """Remembers a path of full pages, without keeping them from eviction."""
+
+    last: Page
+    version: int
+
+    @staticmethod
+    def after(path: Sequence[Page]) -> "Bookmark | None":
+        return Bookmark(path[-1], path[-1].version) if path else None
+
+    def path(self) -> list[Page]:
+        """It is empty if the last page has gone. If it has not, nor has any ancestor."""
+        pages, page = [], self.last
+        while page.parent and self.last.version == self.version:
+            pages.append(page)
+            page = page.parent
+        return pages[::-1]
 
 
 def pages_for(tokens: int) -> int:
@@ -34,9 +56,12 @@ class PagePool:
     used of the idle pages is always a leaf.
     """
 
-    def __init__(self, size: int, copy_page: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, size: int, copy_page: Callable[[int, int], None], on_eviction: Callable[[Page], None]
+    ) -> None:
         self.size = size
         self._copy_page = copy_page
+        self._on_eviction = on_eviction
         self._empty = [Page(id_) for id_ in reversed(range(size))]
         self._idle: OrderedDict[Page, None] = OrderedDict()
         self._roots: WeakValueDictionary[str, Page] = WeakValueDictionary()
@@ -48,12 +73,16 @@ class PagePool:
     def root(self, tenant: str) -> Page:
         return self._roots.setdefault(tenant, Page(-1))
 
-    def match(self, root: Page, tokens: Sequence[int]) -> tuple[list[Page], int]:
-        """The pages that hold the longest known start of `tokens`, and its length."""
-        path: list[Page] = []
-        length, parent = 0, root
+    def match(
+        self, root: Page, tokens: Tokens, limit: int, known: list[Page]
+    ) -> tuple[list[Page], int]:
+        """The pages that hold the longest known start of the first `limit` tokens, and its length.
+        The search starts after the `known` pages.
+        """
+        path, length = list(known), len(known) * PAGE_SIZE
+        parent = path[-1] if path else root
         while length == len(path) * PAGE_SIZE:
-            wanted = tuple(tokens[length : length + PAGE_SIZE])
+            wanted = tokens.between(length, min(length + PAGE_SIZE, limit))
             at = bisect_left(parent.children, wanted, key=_by_tokens)
             neighbours = parent.children[max(at - 1, 0) : at + 1]
             shared = [common_length(page.tokens, wanted) for page in neighbours]
@@ -64,15 +93,8 @@ class PagePool:
             length += max(shared)
         return path, length
 
-    def shortfall(self, path: list[Page], cached: int, total: int) -> int:
-        """How many more pages `claim` would need. Sharing one that is in use costs none."""
-        shared = sum(page.users > 0 for page in path[: cached // PAGE_SIZE])
-        return pages_for(total) - shared - self.available
-
-    def claim(self, path: list[Page], cached: int, total: int) -> list[Page] | None:
-        """Pages for `total` tokens, the first `cached` taken from `path`. None if too few."""
-        if self.shortfall(path, cached, total) > 0:
-            return None
+    def claim(self, path: list[Page], cached: int, total: int) -> list[Page]:
+        """Pages for `total` tokens, the first `cached` taken from `path`. There must be enough."""
         whole, part = divmod(cached, PAGE_SIZE)
         # An idle page that we would only continue need not be copied.
         continued = bool(part) and not path[whole].users and len(path[whole].tokens) == part
@@ -89,18 +111,19 @@ class PagePool:
 
     def allocate(self) -> Page:
         page = self._empty.pop() if self._empty else self._idle.popitem(last=False)[0]
-        self._place(page, None, ())
-        page.users = 1
+        self._on_eviction(page)
+        self._place(page, None, [])
+        page.users, page.version = 1, page.version + 1
         return page
 
-    def publish(self, root: Page, pages: list[Page], tokens: Sequence[int], span: range) -> None:
+    def publish(self, root: Page, pages: list[Page], tokens: Tokens, span: range) -> None:
         """Records that the positions in `span` are computed. May swap a page for its twin."""
         for index in range(span.start // PAGE_SIZE, pages_for(span.stop)):
             parent = pages[index - 1] if index else root
-            held = tuple(tokens[index * PAGE_SIZE : min((index + 1) * PAGE_SIZE, span.stop)])
+            held = tokens.between(index * PAGE_SIZE, min((index + 1) * PAGE_SIZE, span.stop))
             if len(held) == PAGE_SIZE and (twin := _child(parent, held)):
                 self._use(twin)
-                self._place(pages[index], None, ())
+                self._place(pages[index], None, [])
                 self.release([pages[index]])
                 pages[index] = twin
             else:
@@ -118,7 +141,7 @@ class PagePool:
         self._idle.pop(page, None)
         page.users += 1
 
-    def _place(self, page: Page, parent: Page | None, tokens: tuple[int, ...]) -> None:
+    def _place(self, page: Page, parent: Page | None, tokens: list[int]) -> None:
         if page.parent:
             siblings = page.parent.children
             del siblings[siblings.index(page, bisect_left(siblings, page.tokens, key=_by_tokens))]
@@ -127,14 +150,6 @@ class PagePool:
             insort(parent.children, page, key=_by_tokens)
 
 
-def _child(parent: Page, tokens: tuple[int, ...]) -> Page | None:
+def _child(parent: Page, tokens: list[int]) -> Page | None:
     at = bisect_left(parent.children, tokens, key=_by_tokens)
     return next((page for page in parent.children[at : at + 1] if page.tokens == tokens), None)
-
-
-def common_length(a: Sequence[int], b: Sequence[int]) -> int:
-    if a == b:
-        return len(a)
-    return next(
-        (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
-    )

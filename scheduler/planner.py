@@ -5,11 +5,11 @@ from collections import Counter
 from operator import attrgetter
 
 from runtime.batch import PAGE_SIZE, Limits
+from scheduler.cache import Cache
 from scheduler.costs import StepCosts
 from scheduler.fairness import Shares
-from scheduler.pages import Page, PagePool, common_length, pages_for
+from scheduler.pages import Page, pages_for
 from scheduler.sequence import Sequence
-from scheduler.snapshots import Snapshots
 
 # How long a step may take: streams wait for it, and so do arrivals and aborts.
 STREAMING_STEP = 0.115  # a token may show no text, and two steps must take under 0.25 s
@@ -28,29 +28,20 @@ class Planner:
     all its tokens. The oldest that runs is never preempted, and the pool can hold it, so it ends.
     """
 
-    def __init__(
-        self,
-        pool: PagePool,
-        costs: StepCosts,
-        limits: Limits,
-        snapshots: Snapshots | None = None,
-    ) -> None:
+    def __init__(self, cache: Cache, costs: StepCosts, limits: Limits) -> None:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.preemptions = 0
-        self._pool = pool
+        self._cache = cache
         self._costs = costs
         self._limits = limits
-        self._snapshots = snapshots
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_by_age)
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence.pages else self.waiting).remove(sequence)
-        self._save_state(sequence)
-        self._pool.release(sequence.pages)
-        sequence.restart()
+        self._cache.release(sequence)
 
     def requeue(self, sequence: Sequence) -> None:
         """It will take back from the cache whatever is still there, and recompute the rest."""
@@ -69,32 +60,11 @@ class Planner:
         outputs = sum(sequence.outputs(count) for sequence, count in plan.items())
         return min(self._limits.rows - sum(plan.values()), self._limits.outputs - outputs)
 
-    def reserve(self, sequence: Sequence, extra: int) -> bool:
-        """Pages for its tokens and `extra` more, if they can be had without preempting."""
-        missing = pages_for(len(sequence.tokens) + extra) - len(sequence.pages)
-        if missing > self._pool.available:
-            return False
-        sequence.pages += (self._pool.allocate() for _ in range(missing))
-        return True
-
-    def advance(self, sequence: Sequence, count: int) -> None:
-        span = range(sequence.computed, sequence.computed + count)
-        self._pool.publish(sequence.root, sequence.pages, sequence.tokens, span)
-        sequence.computed = span.stop
-        if sequence.computed in sequence.landmarks:
-            self._save_state(sequence)
-
-    def _save_state(self, sequence: Sequence) -> None:
-        if self._snapshots and sequence.state and sequence.pending >= 0:
-            self._snapshots.save(
-                sequence.root, sequence.tokens[: sequence.computed], sequence.state
-            )
-
     def _grow_running(self) -> bool:
         """Whether anything had to be preempted."""
         before = self.preemptions
         for sequence in list(self.running):
-            while sequence.pages and not self.reserve(sequence, 0):
+            while sequence.pages and not self._cache.reserve(sequence, 0):
                 self._preempt(Shares(self.running).first_to_yield())
         return self.preemptions > before
 
@@ -119,28 +89,24 @@ class Planner:
         anyway. If every sequence could, `blocked` might never find room.
         """
         ahead = sum(len(other.pages) for other in self.running if other.id > blocked.id)
-        is_small = ahead + pages_for(len(sequence.tokens)) <= OVERTAKING_SHARE * self._pool.size
+        is_small = (
+            ahead + pages_for(len(sequence.tokens)) <= OVERTAKING_SHARE * self._cache.pages.size
+        )
         return is_small and bool(self.running) and self.running[0].id < blocked.id
 
     def _start(self, sequence: Sequence) -> bool:
         """Whether it now runs. If not, it lacks pages or has a leader to wait for."""
-        reusable = [] if sequence.uncached else sequence.tokens[:-1]  # the last gives logits
-        path, matched = self._pool.match(sequence.root, reusable)
-        cached, state = matched, None
-        if self._snapshots:
-            cached, state = self._snapshots.latest(sequence.root, reusable[:matched])
-        sequence.leader = self._leader(sequence, reusable, max(matched, cached + WORTH_WAITING))
+        if sequence.leader:
+            self._cache.follow(sequence, *sequence.leader)
+        hit = self._cache.find(sequence)
+        sequence.leader = self._leader(sequence, max(hit.matched, hit.cached + WORTH_WAITING))
         if sequence.leader:
             return False
-        missing = self._pool.shortfall(path, cached, len(sequence.tokens))
-        if not self._make_room(sequence, missing, shared=path[: cached // PAGE_SIZE]):
+        missing = self._cache.shortfall(sequence, hit)
+        if not self._make_room(sequence, missing, shared=hit.path[: hit.cached // PAGE_SIZE]):
             return False
-        pages = self._pool.claim(path, cached, len(sequence.tokens))
-        assert pages
-        sequence.pages, sequence.computed, sequence.state = pages, cached, state and state.copy()
-        # Snapshot where this prompt leaves the cached prefix: later prompts often branch there too.
-        sequence.landmarks.add(matched)
-        sequence.cached = cached if sequence.cached is None else sequence.cached
+        self._cache.start(sequence, hit)
+        sequence.cached = hit.cached if sequence.cached is None else sequence.cached
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_by_age)
         return True
@@ -165,16 +131,18 @@ class Planner:
         self.requeue(sequence)
         self.preemptions += 1
 
-    def _leader(
-        self, sequence: Sequence, reusable: list[int], least: int
-    ) -> tuple[Sequence, int] | None:
+    def _leader(self, sequence: Sequence, least: int) -> tuple[Sequence, int] | None:
         """Another sequence that is about to compute at least this much of its start."""
-        for other in self.running if least <= len(reusable) else ():
+        reusable = 0 if sequence.uncached else len(sequence.tokens) - 1
+        # Comparing a few tokens rules most sequences out, however long they are.
+        sample = least - WORTH_WAITING, least
+        for other in self.running if least <= reusable else ():
             is_behind = other.root is sequence.root and other.computed < least
-            if is_behind and other.tokens[:least] == reusable[:least]:
-                shared = common_length(other.tokens, reusable)
-                other.landmarks.add(shared)
-                return other, shared
+            if is_behind and other.tokens.between(*sample) == sequence.tokens.between(*sample):
+                shared = min(sequence.tokens.shared_with(other.tokens), reusable)
+                if shared >= least:
+                    other.landmarks.add(shared)
+                    return other, shared
         return None
 
     def _add_prompts(self, plan: Plan, prompts: list[Sequence]) -> None:
@@ -182,7 +150,10 @@ class Planner:
         costs = self._costs
         streams = sum(costs.work(sequence.computed, 1, 1) for sequence in plan)
         # On a slow device a step must be longer, or reading the weights would be all that it does.
-        seconds = max(STREAMING_STEP if plan else QUIET_STEP, 2 * costs.seconds(streams))
+        if plan:
+            seconds = max(STREAMING_STEP, 2 * costs.seconds(streams), costs.reading())
+        else:
+            seconds = max(QUIET_STEP, 2 * costs.reading())
         work, rows = seconds / costs.per_row - streams, self._limits.rows - len(plan)
         scored = self._limits.outputs - self._limits.sequences  # for prompts that want logprobs
         turns = [(sequence, OLDEST_SHARE) for sequence in prompts[:1]]
@@ -192,7 +163,7 @@ class Planner:
             done = plan.get(sequence, 0)
             start = sequence.computed + done
             count = min(costs.rows_within(start, work * share), int(rows * share))
-            count = min(max(count, share < 1), sequence.stride - done)
+            count = min(max(count, share < 1), self._cache.stride(sequence) - done)
             if sequence.uncached:
                 count = min(count, scored)
                 scored -= max(count, 0)
@@ -202,7 +173,7 @@ class Planner:
 
 
 def _is_following(sequence: Sequence) -> bool:
-    """Matching a long prompt takes milliseconds, so it is not done again while it waits."""
+    """Whether its leader has yet to compute what they share."""
     if not sequence.leader:
         return False
     leader, shared = sequence.leader

@@ -6,6 +6,7 @@ from logits.choice import Scores
 from logits.generation import Generation
 from logits.guide import Guide
 from logits.steering import Steering
+from logits.tokens import Tokens
 from parsers.events import CallEnd, CallStart, Content, Event
 from parsers.parser import Parser
 from parsers.prose import Prose
@@ -29,7 +30,7 @@ class Reply:
         self.request = request
         self.generation = Generation(
             vocabulary,
-            request.prompt,
+            Tokens(request.prompt),
             request.sampling,
             parser,
             vocabulary.decoder(first_word=request.phase is not None),
@@ -52,16 +53,21 @@ class Reply:
     def append(self, token: int, scores: Scores | None) -> bool:
         """Returns whether the token is plainly the last. `settle` must follow before the next."""
         generation, sampling = self.generation, self.request.sampling
-        generation.append(token)
+        generation.text.append(token)
         self._unread_scores.append(scores)
         return self._is_end(token) or len(generation.tokens) >= sampling.max_tokens
 
-    def settle(self) -> None:
-        """Parses the new token. The reply may end, or a guard may take some tokens back."""
+    def settle(self) -> int:
+        """Parses the new token. The reply may end. Returns how many tokens a guard rolled back."""
+        before = len(self.generation.tokens)
+        self._parse_newest()
+        return before - len(self.generation.tokens)
+
+    def _parse_newest(self) -> None:
         generation, sampling = self.generation, self.request.sampling
         token = generation.tokens[-1]
         if not sampling.max_tokens:  # only the prompt's logprobs were wanted
-            generation.truncate(0)
+            generation.roll_back(1)
             self._end("length")
             return
         if (kept := generation.steering.rewind) is not None:
@@ -125,7 +131,7 @@ class Reply:
 
     def _take_back(self, position: int) -> None:
         del self._unread_scores[position - self.generation.read :]
-        self.generation.truncate(position)
+        self.generation.roll_back(len(self.generation.tokens) - position)
 
     def _read_to(self, position: int) -> None:
         generation = self.generation

@@ -1,9 +1,9 @@
 from array import array
 from dataclasses import dataclass, field
 
+from logits.tokens import Tokens
 from runtime.batch import PAGE_SIZE
-from scheduler.pages import Page
-from scheduler.snapshots import State
+from scheduler.pages import Bookmark, Page
 
 
 @dataclass(eq=False)
@@ -13,30 +13,24 @@ class Sequence:
     """
 
     id: int
-    tokens: list[int]
+    tokens: Tokens
     root: Page  # of its tenant's prefix cache
     uncached: bool = False  # every prompt position needs logits, so none may be skipped
     owner: str = ""  # which API key
     request: int = 0  # the same for all the choices of one HTTP request
     leader: "tuple[Sequence, int] | None" = None  # who computes its start, and how many tokens
+    bookmark: Bookmark | None = None  # while it waits, how far it is known to match the cache
     pages: list[Page] = field(default_factory=list)
     computed: int = 0
     cached: int | None = None  # prompt tokens found in the cache when it was first admitted
-    state: State | None = None  # of a recurrent model, after `computed` tokens
-    landmarks: set[int] = field(default_factory=set)  # positions where that is worth saving
+    state: int | None = None  # the slot of its recurrent state
+    settled: int = 0  # how many tokens that state has taken in
+    landmarks: set[int] = field(default_factory=set)  # positions where a snapshot is worth taking
     _final_ids: "array[int]" = field(default_factory=lambda: array("q"))  # of full, computed pages
 
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
-
-    @property
-    def stride(self) -> int:
-        """How far one step may take it."""
-        ahead = (
-            mark - self.computed for mark in self.landmarks if self.state and mark > self.computed
-        )
-        return min([self.pending, *ahead])
 
     def outputs(self, count: int) -> int:
         """How many rows of logits its next `count` tokens need."""
@@ -49,4 +43,5 @@ class Sequence:
         return ids
 
     def restart(self) -> None:
-        self.pages, self._final_ids, self.computed, self.state = [], array("q"), 0, None
+        self.pages, self._final_ids, self.state = [], array("q"), None
+        self.computed = self.settled = 0

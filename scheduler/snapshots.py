@@ -1,49 +1,103 @@
-"""Saved states of recurrent layers. Such a model can resume only where it has one."""
+"""Slots for recurrent states. Each is free, or belongs to a running sequence, or is a snapshot.
 
+A model with state can resume only where it has a snapshot. One hangs on the last full page before
+it, and goes when that page does.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, Self
 
+from logits.tokens import Tokens, common_length
+from runtime.batch import PAGE_SIZE
 from scheduler.pages import Page
-
-MOST = 512
-
-
-class State(Protocol):
-    def copy(self) -> Self: ...
-
-    @property
-    def nbytes(self) -> int: ...
 
 
 @dataclass(eq=False)
-class _Snapshot:
-    root: Page
-    tokens: list[int]
-    state: State
-    size: int
+class Snapshot:
+    """A sequence can resume anywhere from `settled` to the end of `tail`, since the slot also
+    holds the inputs of the tokens between.
+    """
+
+    slot: int
+    page: Page
+    settled: int
+    tail: list[int]  # the tokens after the page
 
 
-class Snapshots:
-    def __init__(self, initial: State, capacity: int) -> None:
-        self._initial = initial
-        self._capacity = capacity
-        self._saved: list[_Snapshot] = []  # least recently used first
+class StateSlots:
+    def __init__(self, size: int, copy_state: Callable[[int, int], None]) -> None:
+        self.size = size
+        self._copy_state = copy_state
+        self._free = list(reversed(range(size)))
+        self._by_page: dict[Page, list[Snapshot]] = {}
+        self._by_use: OrderedDict[Snapshot, None] = OrderedDict()  # least recently used first
 
-    def latest(self, root: Page, tokens: list[int]) -> tuple[int, State]:
-        """The furthest position within `tokens` that has a state. Copy the state before use."""
-        fitting = [s for s in self._saved if s.root is root and s.tokens == tokens[: len(s.tokens)]]
-        if not fitting:
-            return 0, self._initial
-        best = max(fitting, key=lambda snapshot: len(snapshot.tokens))
-        self._saved.remove(best)
-        self._saved.append(best)
-        return len(best.tokens), best.state
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._by_use)
 
-    def save(self, root: Page, tokens: list[int], state: State) -> None:
-        if self.latest(root, tokens)[0] < len(tokens):
-            self._saved.append(_Snapshot(root, tokens, state.copy(), state.nbytes))
-        while (
-            len(self._saved) > MOST
-            or sum(snapshot.size for snapshot in self._saved) > self._capacity
-        ):
-            del self._saved[0]
+    def latest(self, nodes: list[Page], tokens: Tokens, limit: int) -> tuple[int, Snapshot | None]:
+        """The furthest position up to `limit` at which `tokens` can resume, and from what.
+        `nodes` are the root and the pages that hold those tokens.
+        """
+        for depth in reversed(range(min(len(nodes), limit // PAGE_SIZE + 1))):
+            if snapshots := self._by_page.get(nodes[depth]):
+                start = depth * PAGE_SIZE
+                wanted = tokens.between(start, min(limit, start + 2 * PAGE_SIZE))
+                reaches = [
+                    (start + common_length(snapshot.tail, wanted), snapshot)
+                    for snapshot in snapshots
+                    if snapshot.settled <= limit
+                    and snapshot.tail[: snapshot.settled - start]
+                    == wanted[: snapshot.settled - start]
+                ]
+                if reaches:
+                    return max(reaches, key=lambda reach: reach[0])
+        return 0, None
+
+    def claim(self, source: Snapshot | None) -> int:
+        """A slot for a sequence that starts from this snapshot, or from nothing."""
+        if not source:
+            return self._allocate()
+        self._by_use.move_to_end(source)
+        return self._copy(source.slot)
+
+    def save(self, state: Snapshot, give_up: bool) -> None:
+        """`state` names a running sequence's slot, which is copied unless it is given up."""
+        for other in self._by_page.get(state.page, ()):
+            if other.settled <= state.settled and other.tail[: len(state.tail)] == state.tail:
+                self._by_use.move_to_end(other)
+                if give_up:
+                    self.release(state.slot)
+                return
+        if not give_up and not self.available:
+            return
+        state.slot = state.slot if give_up else self._copy(state.slot)
+        self._by_page.setdefault(state.page, []).append(state)
+        self._by_use[state] = None
+
+    def release(self, slot: int) -> None:
+        self._free.append(slot)
+
+    def forget(self, page: Page) -> None:
+        for snapshot in list(self._by_page.get(page, ())):
+            self._drop(snapshot)
+
+    def _copy(self, source: int) -> int:
+        slot = self._allocate()  # If nothing is older, this is the source itself.
+        if slot != source:
+            self._copy_state(source, slot)
+        return slot
+
+    def _allocate(self) -> int:
+        if not self._free:
+            self._drop(next(iter(self._by_use)))
+        return self._free.pop()
+
+    def _drop(self, snapshot: Snapshot) -> None:
+        del self._by_use[snapshot]
+        self._by_page[snapshot.page].remove(snapshot)
+        if not self._by_page[snapshot.page]:
+            del self._by_page[snapshot.page]
+        self.release(snapshot.slot)

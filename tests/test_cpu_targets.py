@@ -13,12 +13,15 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="these ar
 CHECK = """
 import torch
 from runtime.cpu.operations import CpuOperations
-from runtime.operations import Geometry, Heads, Precision
+from runtime.geometry import Convolution, Geometry, Heads, Recurrence, Rope, Routing
+from runtime.operations import Precision
 from runtime.selfcheck import disagreement
-layers = Heads(6, 2, 24, 0.2, window=9), Heads(2, 2, 24, 0.2, softcap=3.0, sinks=torch.ones(2))
+rope = Rope(tuple(0.5**n for n in range(12)))
+attention = Heads(6, 2, 24, 24, 0.2, rope, window=9), Heads(2, 2, 24, 24, 0.2, softcap=3.0, sinks=True)
+geometry = Geometry(attention, (Convolution(1, 4),), (Recurrence(2, 1, 20, 40, True),), Routing(8, 2))
 for int8 in (False, True):
     make = lambda own: CpuOperations(own, Precision(torch.bfloat16, int8), 384, 2)
-    assert (fault := disagreement(make, Geometry(layers, torch.rand(12)), True)) is None, fault
+    assert (fault := disagreement(make, geometry, torch.device("cpu"))) is None, fault
 """
 # AVX-512 BF16's tiles and bfloat16 operands, with its one special instruction spelled out.
 WIDE = """

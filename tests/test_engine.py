@@ -54,7 +54,8 @@ def run(engine, *requests):
             result.events += update.events
             result.logprobs += [entry.logprob for entry in update.logprobs]
             result.end = update.end
-    assert engine.pool.available == engine.pool.size
+    assert engine.cache.pages.available == engine.cache.pages.size
+    assert engine.cache.slots.available == engine.cache.slots.size
     return list(results.values())
 
 
@@ -64,9 +65,7 @@ def assert_matches(reference, prompt, result):
     torch.testing.assert_close(torch.tensor(result.logprobs), expected, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize(
-    "name", ["llama", "mistral", "qwen2", "qwen3", *families.STOCK, *families.RECURRENT]
-)
+@pytest.mark.parametrize("name", families.FAMILIES)
 def test_second_turns_and_preempted_sequences_match_transformers(name, tmp_path):
     reference, _, engine = make(tmp_path, name, pages=6)
     prompt = families.random_tokens(45, 0)
@@ -75,7 +74,7 @@ def test_second_turns_and_preempted_sequences_match_transformers(name, tmp_path)
     repeated, edited = prompt + first.tokens + [9, 8, 7], [*prompt[:42], 9, 8, 7]
     (second,), (third,) = run(engine, request(1, repeated, 5)), run(engine, request(2, edited, 5))
     assert second.end.cached_tokens == 54
-    assert third.end.cached_tokens == (40 if name in families.RECURRENT else 42)
+    assert third.end.cached_tokens == (40 if name in families.STOCK_RECURRENT else 42)
     crowd = [families.random_tokens(60, seed) for seed in (1, 2, 3)]
     squeezed = run(engine, *(request(3 + i, own, 12) for i, own in enumerate(crowd)))
     assert engine.stats.preemptions
@@ -110,12 +109,15 @@ def varied_requests():
     return [*requests, request(5, families.random_tokens(20, 0), 120, stops=("e", "a", "1"))]
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_moe_text", "nemotron_h"])
 @pytest.mark.parametrize("overlapped", [False, True])
-def test_drafting_and_overlapping_change_no_token(overlapped, tmp_path):
-    _, model, plain = make(tmp_path, drafting=False)
+def test_drafting_and_overlapping_change_no_token(name, overlapped, tmp_path):
+    _, model, plain = make(tmp_path, name, drafting=False)
     expected = run(plain, *varied_requests())
     model.asynchronous = overlapped
     engine = Engine(model, VOCABULARY)
+    engine._costs.observe = lambda *_: None
+    engine._costs.floor, engine._costs.per_row = 1.0, 1e-3
     for _ in range(2):  # the second time, its earlier replies are there to draft from
         for ours, theirs in zip(run(engine, *varied_requests()), expected, strict=True):
             assert (ours.tokens, ours.logprobs) == (theirs.tokens, theirs.logprobs)
@@ -161,8 +163,23 @@ def test_the_longest_match_is_found():
         assert source[: match.at].endswith(tail[-best:])
 
 
-def test_a_failed_pass_fails_its_requests_and_leaves_the_cache_sound(tmp_path, monkeypatch):
-    reference, model, engine = make(tmp_path)
+def test_a_crowd_larger_than_the_state_slots_takes_turns_at_them(tmp_path):
+    reference = families.save_random(families.make_config("qwen3_5_text"), tmp_path)
+    model = families.load(tmp_path, kv_cache_memory=2 << 20)
+    ops = model._ops
+    assert ops.cache.nbytes + ops.rings.nbytes + ops.states.nbytes <= 2 << 20
+    assert model.slots < 20
+    shared = families.random_tokens(40, 0)
+    prompts = [shared + families.random_tokens(1 + n % 30, n) for n in range(200)]
+    results = run(Engine(model, VOCABULARY), *(request(n, own, 6) for n, own in enumerate(prompts)))
+    for prompt, result in list(zip(prompts, results, strict=True))[::7]:
+        assert_matches(reference, prompt, result)
+    assert sum(result.end.cached_tokens >= 40 for result in results) >= 190
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_text"])
+def test_a_failed_pass_fails_its_requests_and_leaves_the_cache_sound(name, tmp_path, monkeypatch):
+    reference, model, engine = make(tmp_path, name)
     prompt, forward = families.random_tokens(50, 0), model.forward
 
     def out_of_memory(spans):
@@ -205,7 +222,7 @@ def test_the_documented_processor_acts_in_the_middle_of_a_draft(overlapped, tmp_
     assert engine.stats.drafts_accepted > 40
 
 
-@pytest.mark.parametrize("name", ["llama", "lfm2"])
+@pytest.mark.parametrize("name", ["llama", "lfm2", "lfm2_moe"])
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_slow_grammars_take_turns_and_write_what_they_would_have(
     name, temperature, tmp_path, monkeypatch

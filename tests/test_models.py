@@ -1,98 +1,54 @@
-import json
-from pathlib import Path
+"""Loading: checkpoints as they are published, and those that are refused."""
+
+import copy
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from runtime.batch import LIMITS, Span
+from runtime.batch import LIMITS
 from runtime.errors import LoadError
 from runtime.model import Model, largest_step
 from runtime.options import ModelOptions
 from tests.families import (
-    FAMILIES,
-    FUSED,
-    RECURRENT,
-    expected_logits,
+    TUNED,
+    edit_config,
+    load,
     make_config,
-    paged_logits,
-    random_tokens,
-    relative_errors,
     rope,
     save_random,
+    worst_error,
 )
-
-TEXTS = [random_tokens(300, 1), random_tokens(70, 2), random_tokens(5, 3)]
-
-
-def load(folder, **options):
-    return Model(ModelOptions(folder, device="cpu", kv_cache_memory=32 << 20, **options))
-
-
-def worst_error(model, reference, chunks=(41, 1, 1, 97, 2)):
-    pairs = zip(paged_logits(model, TEXTS, chunks), TEXTS, strict=True)
-    return max(
-        relative_errors(ours, expected_logits(reference, text)).max() for ours, text in pairs
-    )
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_matches_transformers_batched_chunked_and_past_its_window(name, tmp_path, caplog):
-    reference = save_random(make_config(name), tmp_path)
-    model = load(tmp_path)
-    assert worst_error(model, reference) < 2e-4
-    (alone,) = paged_logits(model, TEXTS[:1], [300])
-    assert relative_errors(alone, expected_logits(reference, TEXTS[0])).max() < 2e-4
-    assert model.recurrent == (name in RECURRENT)
-    assert "tuned kernels are not used" not in caplog.text
-
-
-@pytest.mark.parametrize("name", [*FUSED, "gemma2", "lfm2"])
-@pytest.mark.parametrize(("dtype", "int8"), [("bfloat16", False), ("float32", True)])
-def test_matches_to_rounding_in_lower_precision(name, dtype, int8, tmp_path, caplog):
-    reference = save_random(make_config(name), tmp_path)
-    assert worst_error(load(tmp_path, dtype=dtype, int8=int8), reference) < 0.06
-    assert "tuned kernels are not used" not in caplog.text
-
-
-@pytest.mark.parametrize("name", ["qwen3", "mistral", "gemma2"])
-def test_plain_torch_operations_match(name, tmp_path):
-    reference = save_random(make_config(name), tmp_path)
-    assert worst_error(load(tmp_path, dtype="float16"), reference) < 0.01
-
-
-@pytest.mark.parametrize("int8", [False, True])
-def test_bfloat16_logits_are_identical_however_the_work_is_cut(int8, tmp_path):
-    save_random(make_config("qwen2"), tmp_path)
-    model = load(tmp_path, dtype="bfloat16", int8=int8)
-    (alone,) = paged_logits(model, TEXTS[:1], [300])
-    assert torch.equal(alone, paged_logits(model, TEXTS, [7, 1, 64])[0])
-    assert torch.equal(
-        alone, paged_logits(load(tmp_path, dtype="bfloat16", int8=int8, threads=5), TEXTS, [1])[0]
-    )
-    # Sequences that share their first nine pages are attended to together.
-    model.forward([Span(TEXTS[0][:288], 0, list(range(9)), 0)])
-    twins = [Span(TEXTS[0][288:290], 288, [*range(9), own], 2) for own in (9, 10, 11)]
-    assert torch.equal(model.forward(twins), alone[288:290].repeat(3, 1))
-
-
-def test_a_page_that_held_nan_does_not_spoil_its_next_user(tmp_path):
-    reference = save_random(make_config("llama"), tmp_path)
-    for dtype, allowed in (("float32", 2e-4), ("bfloat16", 0.06)):
-        model = load(tmp_path, dtype=dtype)
-        model._cache[:40] = torch.nan
-        assert worst_error(model, reference) < allowed
 
 
 def test_kernels_that_disagree_with_the_reference_never_serve(tmp_path, monkeypatch, caplog):
-    from runtime.cpu.operations import CpuOperations
-
     reference = save_random(make_config("llama"), tmp_path)
-    right = CpuOperations._heads
-    monkeypatch.setattr(CpuOperations, "_heads", lambda *given: right(*given) | {"window": 9})
+    monkeypatch.setattr("runtime.cpu.operations.NO_WINDOW", 9)
     assert worst_error(load(tmp_path), reference) < 2e-4
     assert "tuned kernels are not used" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "granitemoe", "nemotron_h"])
+def test_a_checkpoint_with_transformers_inner_names_loads(name, tmp_path):
+    reference = save_random(make_config(name), tmp_path, save_original_format=False)
+    assert worst_error(load(tmp_path), reference) < 2e-4
+
+
+def test_a_stored_head_overrides_a_tied_one_only_if_it_differs(tmp_path):
+    reference = save_random(make_config("llama", tie_word_embeddings=False), tmp_path)
+    edit_config(tmp_path, tie_word_embeddings=True)
+    assert worst_error(load(tmp_path), reference) < 2e-4
+
+
+def test_a_draft_head_that_is_stored_as_a_further_layer_is_left_out(tmp_path):
+    reference = save_random(make_config("deepseek_v3", num_hidden_layers=3), tmp_path)
+    del reference.model.layers[2]
+    edit_config(tmp_path, num_hidden_layers=2, num_nextn_predict_layers=1)
+    assert worst_error(load(tmp_path), reference) < 2e-4
+    edit_config(tmp_path, num_nextn_predict_layers=0)
+    with pytest.raises(LoadError, match="does not describe"):
+        load(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["llama/biases", "qwen3_moe"])
@@ -102,6 +58,7 @@ def test_sharded_checkpoint(name, tmp_path):
     assert worst_error(load(tmp_path), reference) < 2e-4
 
 
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 64}
 VISION = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -114,11 +71,11 @@ VISION = {
     ("family", "text", "vision"),
     [
         ("gemma3", "gemma3_text", VISION | {"image_size": 32, "patch_size": 2}),
-        (
-            "qwen3_5",
-            "qwen3_5_text",
-            {"depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 64},
-        ),
+        ("qwen3_5", "qwen3_5_text", QWEN_VISION),
+        ("qwen3_5_moe", "qwen3_5_moe_text", QWEN_VISION),
+        ("qwen3_vl", "qwen3_vl_text", QWEN_VISION | {"deepstack_visual_indexes": [0]}),
+        ("qwen3_vl_moe", "qwen3_vl_moe_text", QWEN_VISION | {"deepstack_visual_indexes": [0]}),
+        ("gemma4", "gemma4_text", VISION | {"num_key_value_heads": 2, "head_dim": 8}),
         ("mistral3", "ministral3", VISION | {"model_type": "pixtral"}),
     ],
 )
@@ -127,28 +84,32 @@ def test_multimodal_checkpoint_serves_text(family, text, vision, tmp_path):
         family, text_config=make_config(text).to_dict(), vision_config=vision
     )
     reference = save_random(config, tmp_path, AutoModelForImageTextToText)
-    assert worst_error(load(tmp_path), reference) < 2e-4
+    model = load(tmp_path)
+    assert worst_error(model, reference) < 2e-4
+    assert model.path == "tuned"
 
 
-def edit_config(folder, **changes):
-    file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
-
-
-def test_fp8_checkpoint_is_expanded_at_load(tmp_path):
-    reference = save_random(make_config("qwen3", head_dim=16, intermediate_size=64), tmp_path)
-    tensors = load_file(tmp_path / "model.safetensors")
-    for name in [name for name in tensors if name.endswith("proj.weight")]:
-        tensors[name] = (tensors[name] * 4).to(torch.float8_e4m3fn)
-        tensors[f"{name}_scale_inv"] = torch.full(
-            [size // 16 for size in tensors[name].shape], 0.25
-        )
-        reference.get_parameter(name).copy_(tensors[name].float() / 4)
-    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-    edit_config(
-        tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]}
-    )
-    assert worst_error(load(tmp_path), reference) < 2e-4
+@pytest.mark.parametrize("block", [[16, 32], None])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe", "olmo3"])
+def test_fp8_checkpoint_is_expanded_at_load(name, block, tmp_path):
+    sizes = {"moe_intermediate_size": 32} if name == "qwen3_moe" else {"intermediate_size": 64}
+    save_random(make_config(name, head_dim=16, **sizes), tmp_path)
+    file = tmp_path / "model.safetensors"
+    expanded, packed = load_file(file), load_file(file)
+    for key in [key for key in packed if key.endswith("proj.weight")]:
+        codes = (packed[key] * 4).to(torch.float8_e4m3fn)
+        rows, columns = block or codes.shape
+        scales = 2.0 ** -torch.randint(1, 4, (len(codes) // rows, codes.shape[1] // columns))
+        packed |= {key: codes, f"{key}_scale_inv": scales if block else scales[0, 0]}
+        expanded[key] = codes.float() * torch.kron(scales, torch.ones(rows, columns))
+    save_file(expanded, file, {"format": "pt"})
+    reference = copy.deepcopy(AutoModelForCausalLM.from_pretrained(tmp_path).requires_grad_(False))
+    file.unlink()
+    save_file(packed, file, {"format": "pt"})
+    edit_config(tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": block})
+    model = load(tmp_path)
+    assert worst_error(model, reference) < 2e-4
+    assert model.path == ("tuned" if name in TUNED else "stock")
 
 
 def test_mxfp4_checkpoint_is_expanded_at_load(tmp_path):
@@ -228,14 +189,7 @@ def test_pickled_weights_are_never_loaded(name, tmp_path):
         load(tmp_path)
 
 
-def test_the_docs_list_the_families_that_are_tested():
-    page = (Path(__file__).parents[1] / "docs/models.md").read_text()
-    rows = [line for line in page.splitlines() if line.startswith(("| Fused", "| Stock"))]
-    listed = {word for row in rows for word in row.split("|")[2].split("`")[1::2]}
-    assert listed == {name.partition("/")[0] for name in FAMILIES}
-
-
-@pytest.mark.parametrize("name", ["lfm2", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["lfm2_moe"])
 @pytest.mark.parametrize(("dtype", "int8"), [("float32", False), ("bfloat16", True)])
 def test_a_known_family_whose_mixer_is_renamed_is_refused(name, dtype, int8, tmp_path, monkeypatch):
     save_random(make_config(name), tmp_path)
@@ -246,7 +200,7 @@ def test_a_known_family_whose_mixer_is_renamed_is_refused(name, dtype, int8, tmp
 
 def test_rounding_to_int8_is_not_blamed_on_the_model(tmp_path):
     """Trained weights have outliers, which leave the rest of their row few levels."""
-    reference = save_random(make_config("granite"), tmp_path)
+    reference = save_random(make_config("seed_oss"), tmp_path)
     for layer in reference.model.layers:
         layer.mlp.up_proj.weight[:, 0] = 20
         layer.post_attention_layernorm.weight[0] = 0
@@ -256,7 +210,7 @@ def test_rounding_to_int8_is_not_blamed_on_the_model(tmp_path):
 
 def test_the_kernels_pass_their_check_at_an_attention_scale_of_one(tmp_path):
     save_random(make_config("gemma4_text", head_dim=256, global_head_dim=512), tmp_path)
-    assert load(tmp_path, dtype="bfloat16").path == "stock"
+    assert load(tmp_path, dtype="bfloat16").path == "tuned"
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -269,7 +223,7 @@ def test_a_dtype_that_the_config_does_not_state_is_the_weights_own(dtype, tmp_pa
 @pytest.mark.parametrize("longest", [100, 1024, 4000, 131_072])
 def test_the_trial_step_is_full_and_stays_within_the_models_positions(longest):
     limits = LIMITS["cuda"]
-    spans = largest_step(limits, longest, lambda: None)
+    spans = largest_step(limits, longest)
     assert max(len(span.tokens) for span in spans) <= longest
     assert sum(len(span.tokens) for span in spans) == limits.rows
     assert sum(span.outputs for span in spans) == limits.outputs

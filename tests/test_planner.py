@@ -1,12 +1,15 @@
-"""The planner and the page pool against a model of what each page holds."""
+"""The planner and the cache, against a model of what each page and each state slot holds."""
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from runtime.batch import PAGE_SIZE, Limits
+from logits.tokens import Tokens
+from runtime.batch import MOST_REVOCABLE, PAGE_SIZE, Limits
+from runtime.network import CostShares
+from scheduler.cache import Cache
 from scheduler.costs import StepCosts
-from scheduler.pages import PagePool
 from scheduler.planner import Planner
 from scheduler.sequence import Sequence
 
@@ -14,20 +17,32 @@ POOL = 6
 
 
 class World:
-    """A slot holds the tenant and the whole text up to its token, as real keys depend on it."""
+    """Each token's place holds the tenant and the whole text up to it, as real keys depend on it.
+    A state holds the text that it has taken in, and then the tokens that wait in its ring.
+    """
 
-    def __init__(self, pages=POOL, max_rows=24):
-        self.slots = [[None] * PAGE_SIZE for _ in range(pages)]
-        self.pool = PagePool(pages, lambda a, b: self.slots.__setitem__(b, list(self.slots[a])))
-        self.limits = Limits(max_rows, 14, 4)
-        self.planner = Planner(self.pool, StepCosts(0, 0, 1e-3, 1e-4), self.limits)
+    def __init__(self, pages=POOL, max_rows=24, sequences=4, slots=0, revocable=MOST_REVOCABLE):
+        self.pages, self.slots, self.revocable = pages, slots, revocable
+        self.places = [[None] * PAGE_SIZE for _ in range(pages)]
+        self.states = [None] * slots
+        self.cache = Cache(self)
+        self.limits = Limits(max_rows, 14, sequences)
+        self.planner = Planner(self.cache, StepCosts(CostShares(), 1e-3, 1e-4), self.limits)
         self.lengths = {}  # of each live sequence, when it will be finished
         self.tenants = {}
         self.rows = 0
 
+    def copy_page(self, source, target):
+        self.places[target] = list(self.places[source])
+
+    def copy_state(self, source, target):
+        self.states[target] = self.states[source]
+
     def add(self, tokens, new_tokens, tenant="", uncached=False, request=None):
-        number, root = len(self.tenants), self.pool.root(tenant)
-        sequence = Sequence(number, list(tokens), root, uncached, tenant, request or -number)
+        number, root = len(self.tenants), self.cache.pages.root(tenant)
+        sequence = Sequence(
+            number, Tokens(list(tokens)), root, uncached, tenant, request or -number
+        )
         self.lengths[sequence] = len(tokens) + new_tokens
         self.tenants[sequence] = tenant
         self.planner.add(sequence)
@@ -37,32 +52,45 @@ class World:
         self.planner.remove(sequence)
         del self.lengths[sequence]
 
-    def step(self):
+    def step(self, wrong_guesses=0):
         plan = self.planner.plan()
         assert plan or not self.lengths
         assert sum(plan.values()) <= self.limits.rows
         assert sum(s.outputs(count) for s, count in plan.items()) <= self.limits.outputs
-        assert all(list(s.page_ids()) == [page.id for page in s.pages] for s in plan)
         for sequence, count in plan.items():
-            for at in range(sequence.computed, sequence.computed + count):
-                self.slots[sequence.pages[at // PAGE_SIZE].id][at % PAGE_SIZE] = self.expected(
-                    sequence, at
-                )
+            room = (
+                self.cache.draft_room(sequence, wrong_guesses) if count == sequence.pending else 0
+            )
+            draft = [9] * room if self.cache.reserve(sequence, max(room, 0)) else []
+            self.compute(sequence, self.cache.span(sequence, count, draft))
         for sequence, count in plan.items():
             self.rows += count
-            self.planner.advance(sequence, count)
+            self.cache.advance(sequence, count)
+            text = self.text(sequence)
             for at in range(sequence.computed):
-                assert self.slots[sequence.pages[at // PAGE_SIZE].id][
-                    at % PAGE_SIZE
-                ] == self.expected(sequence, at)
+                place = self.places[sequence.pages[at // PAGE_SIZE].id][at % PAGE_SIZE]
+                assert place == (self.tenants[sequence], text[: at + 1])
             if not sequence.pending:
-                sequence.tokens.append(sum(sequence.tokens) % 2)
+                sequence.tokens.append(sum(text) % 2)
                 if len(sequence.tokens) >= self.lengths[sequence]:
                     self.remove(sequence)
         return plan
 
-    def expected(self, sequence, at):
-        return self.tenants[sequence], bytes(sequence.tokens[: at + 1])
+    def compute(self, sequence, span):
+        assert list(span.pages) == [page.id for page in sequence.pages]
+        tenant, before = self.tenants[sequence], self.text(sequence)[: span.start]
+        text = before + bytes(span.tokens)
+        for at in range(span.start, len(text)):
+            self.places[span.pages[at // PAGE_SIZE]][at % PAGE_SIZE] = tenant, text[: at + 1]
+        if self.slots:
+            owner, taken, ring = self.states[span.state] if span.start else (tenant, b"", b"")
+            assert (owner, taken + ring[: span.replayed]) == (tenant, before)
+            settled = len(text) - span.revocable
+            assert len(taken) <= settled and span.revocable <= self.revocable
+            self.states[span.state] = tenant, text[:settled], text[settled:]
+
+    def text(self, sequence):
+        return bytes(sequence.tokens.between(0, len(sequence.tokens)))
 
     def drain(self):
         for _ in range(200 * len(self.lengths)):
@@ -71,9 +99,11 @@ class World:
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
-        self.world = World()
+    world = None
+
+    @initialize(state=st.sampled_from([(0, 0), (5, MOST_REVOCABLE), (9, MOST_REVOCABLE), (5, 0)]))
+    def start(self, state):
+        self.world = World(slots=state[0], revocable=state[1])
 
     @rule(
         shared=st.integers(1, 100),
@@ -93,34 +123,47 @@ class Machine(RuleBasedStateMachine):
     def abort_or_rewind(self, choice, requeue):
         sequence = choice.choice(list(self.world.lengths))
         if requeue:
-            del sequence.tokens[max(1, len(sequence.tokens) - 3) :]
+            sequence.tokens.roll_back(min(len(sequence.tokens.written), choice.randint(0, 3)))
             self.world.planner.requeue(sequence)
         else:
             self.world.remove(sequence)
 
-    @rule(steps=st.integers(1, 30))
-    def run(self, steps):
+    @rule(steps=st.integers(1, 30), wrong_guesses=st.sampled_from([0, 2, 24]))
+    def run(self, steps, wrong_guesses):
         for _ in range(steps):
-            self.world.step()
+            self.world.step(wrong_guesses)
 
     @invariant()
     def every_page_is_accounted_for(self):
         held = [page for sequence in self.world.planner.running for page in sequence.pages]
         assert all(page.users == held.count(page) for page in held)
-        assert len({page.id for page in held}) == len(set(held)) == POOL - self.world.pool.available
+        assert (
+            len({page.id for page in held})
+            == len(set(held))
+            == POOL - self.world.cache.pages.available
+        )
         assert not any(sequence.pages for sequence in self.world.planner.waiting)
 
+    @invariant()
+    def every_slot_is_accounted_for(self):
+        slots = self.world.cache.slots
+        live = [s.state for s in self.world.planner.running if s.state is not None]
+        saved = [snapshot.slot for own in slots._by_page.values() for snapshot in own]
+        assert sorted(live + saved + slots._free) == list(range(slots.size))
+
     def teardown(self):
-        self.world.drain()
-        assert self.world.pool.available == POOL
+        if self.world:
+            self.world.drain()
+            assert self.world.cache.pages.available == POOL
 
 
 TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=120, stateful_step_count=30)
+TestMachine.settings = settings(max_examples=160, stateful_step_count=30)
 
 
-def test_requests_that_arrive_together_compute_their_prefix_once():
-    world = World(pages=40)
+@pytest.mark.parametrize("slots", [0, 6])
+def test_requests_that_arrive_together_compute_their_prefix_once(slots):
+    world = World(pages=40, slots=slots)
     for index in range(4):
         world.add([1] * 200 + [index + 2] * 10, 1)
     world.drain()
@@ -131,9 +174,48 @@ def test_the_cache_covers_generated_tokens_and_is_exact_to_the_token():
     world = World()
     first = world.add([1] * 40, 13)
     world.drain()
-    second, stranger = world.add([*first.tokens, 5, 5], 1), world.add(first.tokens, 1, "other")
+    second, stranger = (
+        world.add([*world.text(first), 5, 5], 1),
+        world.add(world.text(first), 1, "other"),
+    )
     world.drain()
     assert (second.cached, stranger.cached) == (52, 0)
+
+
+def test_every_turn_of_agents_with_state_resumes_from_the_last_one():
+    world = World(pages=200, max_rows=100, slots=16)
+    histories, opener = [[1] * 90 + [agent + 2] * 30 for agent in range(4)], [7, 7, 7, 8]
+    for turn in range(5):
+        sequences = [world.add(history + opener, 40) for history in histories]
+        for sequence, history in zip(sequences, histories, strict=True):
+            sequence.landmarks.add(len(history))
+        world.drain()
+        for agent, (sequence, history) in enumerate(zip(sequences, histories, strict=True)):
+            reply = sequence.tokens.written
+            if turn:
+                assert sequence.cached >= len(history) - (21 if agent % 2 else 61)
+            # Some clients send a reply back as it was, and others without its thought.
+            history += (opener + reply if agent % 2 else [7, 7, 7, *reply[3:]]) + [6] * 20
+
+
+def test_a_waiting_sequence_is_not_matched_again_at_each_step(monkeypatch):
+    world = World(pages=40, max_rows=400)
+    world.add([1] * 640 + [2] * 300, 30)
+    world.step(), world.step(), world.step()
+    blocked, read = world.add([1] * 640 + [3] * 600, 1), []
+    world.step()
+    between = blocked.tokens.between
+    monkeypatch.setattr(blocked.tokens, "between", lambda a, b: read.append(b - a) or between(a, b))
+    world.step()
+    assert blocked in world.planner.waiting
+    assert sum(read) <= 2 * PAGE_SIZE
+
+
+def test_a_step_of_many_rows_reads_more_experts():
+    costs = StepCosts(CostShares(experts=0.5, chosen=1 / 8), floor=0.01, per_row=1e-5)
+    assert costs.reading(1) == pytest.approx(0.01)
+    assert costs.reading(2) == pytest.approx(0.005 + 0.005 * 15 / 8)
+    assert costs.reading() == pytest.approx(0.045)
 
 
 def test_a_short_prompt_overtakes_a_long_one_which_still_finishes():
@@ -149,8 +231,7 @@ def test_a_short_prompt_overtakes_a_long_one_which_still_finishes():
 
 
 def test_slots_are_shared_between_keys_and_then_between_a_keys_requests():
-    world = World(pages=60)
-    world.planner = Planner(world.pool, StepCosts(0, 0, 1e-3, 1e-4), Limits(24, 14, 8))
+    world = World(pages=60, sequences=8)
     for request, key, expected in ((1, "a", [8]), (2, "a", [4, 4]), (3, "b", [2, 2, 4])):
         for _ in range(10):
             world.add([request], 30, key, request=request)
@@ -187,7 +268,7 @@ def test_nothing_is_preempted_for_a_prompt_that_would_still_not_fit():
 
 
 def test_step_costs_are_learned():
-    costs = StepCosts(0, 0, floor=0.1, per_row=0.0001)
+    costs = StepCosts(CostShares(), floor=0.1, per_row=0.0001)
     for work in [1, 300] * 150:
         costs.observe(work, max(0.02, 0.003 * work))
     assert abs(costs.floor / 0.02 - 1) < 0.1

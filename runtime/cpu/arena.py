@@ -8,6 +8,7 @@ import torch
 
 CHUNK = 256 << 20
 ALIGNMENT = 128
+OVERRUN = 256  # Kernels read whole vectors, up to this many bytes past the end of a tensor.
 
 
 class Arena:
@@ -20,8 +21,9 @@ class Arena:
     def zeros(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         taken = round_up(size, ALIGNMENT)
-        if taken > len(self._rest):
-            memory = mmap.mmap(-1, max(taken, CHUNK), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        if taken + OVERRUN > len(self._rest):
+            length = max(taken + OVERRUN, CHUNK)
+            memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             with contextlib.suppress(AttributeError, OSError):  # a system without huge pages
                 memory.madvise(mmap.MADV_HUGEPAGE)
             self._mappings.append(memory)

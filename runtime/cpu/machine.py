@@ -19,10 +19,12 @@ FLOAT = np.float32(0)
 BFLOAT = np.uint16(0)
 SHORT = np.int16(0)
 BYTE = np.int8(0)
+INDEX = np.int64(0)
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
 # Kernels allocate nothing, so they need no reference counts, which would be contended atomics.
-kernel = njit(nogil=True, error_model="numpy", _nrt=False, no_cpython_wrapper=True)
+OPTIONS = {"error_model": "numpy", "_nrt": False}
+kernel = njit(nogil=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 
 
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -69,11 +71,46 @@ def atomic_add(_: Any, counter: Any, amount: Any) -> Any:
 
 
 @intrinsic
+def set_once(_: Any, place: Any, value: Any) -> Any:
+    """Stores a value where there is still a zero. Returns whichever is there afterwards."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        outcome = builder.cmpxchg(arguments[0], I64(0), arguments[1], "acq_rel", "acquire")
+        old, stored = cgutils.unpack_tuple(builder, outcome, 2)
+        return builder.select(stored, arguments[1], old)
+
+    return types.int64(place, types.int64), emit
+
+
+@intrinsic
 def atomic_read(_: Any, counter: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         return builder.load_atomic(arguments[0], "acquire", 8)
 
     return types.int64(counter), emit
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """For reading, into the second cache."""
+    wanted = builder.bitcast(address, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(2), I32(1))
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    return types.void(address), lambda _c, builder, _s, given: emit_prefetch(builder, *given)
+
+
+@intrinsic
+def call_address(_: Any, address: Any, arguments: Any) -> Any:
+    """Calls a `cfunc` that returns nothing, with a tuple's values."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, given: Any) -> None:
+        values = cgutils.unpack_tuple(builder, given[1], len(arguments))
+        function = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        builder.call(builder.inttoptr(given[0], function.as_pointer()), values)
+
+    return types.void(address, arguments), emit
 
 
 @intrinsic

@@ -1,29 +1,59 @@
 """The operations on CPU. Calling one records an instruction; the recording is replayed each step.
 
-Activations are buffers with room for the largest batch. The residual stream and the results of
-linears are float32; what feeds a product is of the `operand` type.
+The residual stream and the results of linears are float32. What feeds a product is of the
+`operand` type.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from runtime.batch import Batch, Span, flatten
-from runtime.cpu import attention
+from runtime.batch import MOST_REVOCABLE, Batch, Span, flatten
 from runtime.cpu.arena import Arena, round_up
-from runtime.cpu.instructions import FIELDS, INSTRUCTION, Code, Context
-from runtime.cpu.linear import TASK_COLUMNS
+from runtime.cpu.buffers import Buffer, Buffers
+from runtime.cpu.instructions import Context, Instruction
+from runtime.cpu.kernels import (
+    attend,
+    choose,
+    combine,
+    convolve,
+    embed,
+    gather,
+    group,
+    linear,
+    norm,
+    pointwise,
+    quantize,
+    recur,
+    remember,
+    rotate,
+)
 from runtime.cpu.machine import BFLOAT, FLOAT
-from runtime.cpu.program import Workers
-from runtime.cpu.target import LANES, PAIRED_OPERANDS, PANEL
-from runtime.operations import Geometry, Heads, Matrix, Operations, Precision, Runner, quantize
+from runtime.cpu.packing import pack
+from runtime.cpu.program import Program, Workers
+from runtime.cpu.target import PAIRED_OPERANDS, PANEL
+from runtime.cpu.views import View
+from runtime.geometry import IDENTITY, Activation, Convolution, Geometry, Heads, Recurrence, Routing
+from runtime.operations import HeadNorms, Matrix, Operations, Precision, Runner
+from runtime.weights.lazy import Lazy
 
 KINDS = {torch.float32: FLOAT, torch.bfloat16: BFLOAT}
-ROW_GAP = 32  # rows a power of two apart would compete for one cache set
 NO_WINDOW = 1 << 40
+
+
+class CpuRoutes(NamedTuple):
+    """See `group.Arguments`."""
+
+    groups: Buffer
+    sources: Buffer
+    places: Buffer
+    chosen: int
 
 
 class CpuOperations(Operations):
@@ -34,50 +64,49 @@ class CpuOperations(Operations):
         self._max_rows = max_rows
         self._operand = self.dtype if PAIRED_OPERANDS else torch.float32
         self._arena = Arena()
-        self._buffers: dict[tuple[str, int, torch.dtype], Tensor] = {}
-        self._instructions: list[tuple[float, ...]] = []
+        self._buffers = Buffers(self._arena, max_rows)
+        self._instructions: list[Instruction] = []
         self._outputs_only = False
-        self._sinks = [
-            h.sinks if h.sinks is None else self.vector(h.sinks) for h in geometry.layers
+        rooms = [
+            max_rows * linear.TASK_COLUMNS,
+            choose.scratch_size(geometry.routing.experts if geometry.routing else 0),
+            *(attend.scratch_size(h.group, round_up(h.size, PANEL)) for h in geometry.attention),
+            *(
+                recur.scratch_size(r.key_size, max_rows + MOST_REVOCABLE)
+                for r in geometry.recurrences
+            ),
         ]
-        rooms = (attention.scratch_size(h.group, round_up(h.size, PANEL)) for h in geometry.layers)
-        room = round_up(max([max_rows * TASK_COLUMNS, *rooms]), 1024)
-        self._workers = Workers(self._arena.zeros(threads, room, dtype=torch.float32).numpy())
+        self._workers = Workers(threads, self._arena, max(rooms))
         self.begin(flatten([Span([0], 0, [0], 0)]))
 
-    def _cached_width(self, heads: Heads) -> int:
-        return heads.size + round_up(heads.size, PANEL)
+    def _stored_values(self, heads: Heads) -> int:
+        return round_up(heads.value_size, PANEL)
 
-    def allocate_cache(self, pages: int) -> None:
+    def _state_columns(self, recurrence: Recurrence) -> int:
+        return round_up(recurrence.value_size, recur.STRIP)
+
+    @property
+    def _ring_dtype(self) -> torch.dtype:
+        return torch.float32
+
+    def allocate_cache(self, pages: int, slots: int = 0) -> None:
         self._cache_arena = Arena()
-        self.cache = self._cache_arena.zeros(pages, self.page_elements, dtype=self.dtype)
+        super().allocate_cache(pages, slots)
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, *, exact: bool = False) -> Matrix:
-        outputs, inputs = weight.shape
-        width, depth = round_up(outputs, TASK_COLUMNS), round_up(inputs, 2)
-        if (width, depth) != weight.shape:
-            weight = functional.pad(weight, (0, depth - inputs, 0, width - outputs))
-        if bias is not None:
-            bias = self.vector(functional.pad(bias, (0, width - outputs)))
-        if self.int8 and not exact:
-            rounded, scales = quantize(weight)
-            return Matrix(self._panels(rounded, torch.int16), bias, outputs, self.vector(scales))
-        return Matrix(self._panels(weight.to(self.dtype), torch.int32), bias, outputs)
+    def _allocate(self, count: int, elements: int, dtype: torch.dtype) -> Tensor:
+        return self._cache_arena.zeros(count, elements, dtype=dtype)
 
-    def _panels(self, weight: Tensor, lane: torch.dtype) -> Tensor:
-        """[panels, depth / steps, PANEL, steps], where a lane holds `steps` of one column."""
-        lanes = weight.contiguous().view(lane).unflatten(0, (-1, PANEL)).mT
-        packed = self._arena.zeros(*lanes.shape, dtype=lane).copy_(lanes)
-        return packed.view(weight.dtype).unflatten(2, (PANEL, -1))
-
-    def gated_matrix(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        def interleave(halves: Tensor) -> Tensor:
-            halves = halves.view(2, len(weight) // 2, -1)
-            if missing := -halves.shape[1] % LANES:
-                halves = functional.pad(halves, (0, 0, 0, missing))
-            return halves.unflatten(1, (-1, LANES)).transpose(0, 1).flatten(0, 2)
-
-        return self.matrix(interleave(weight), None if bias is None else interleave(bias)[:, 0])
+    def matrix(
+        self,
+        weight: Lazy | Tensor,
+        bias: Tensor | None = None,
+        *,
+        experts: int = 1,
+        gate: Activation | None = None,
+        exact: bool = False,
+    ) -> Matrix:
+        dtype = torch.int8 if self.int8 and not exact else self.dtype
+        return pack(self._arena, weight, bias, dtype, experts, gate)
 
     def vector(self, weight: Tensor) -> Tensor:
         return self._arena.zeros(*weight.shape, dtype=torch.float32).copy_(weight)
@@ -85,119 +114,314 @@ class CpuOperations(Operations):
     def begin(self, batch: Batch) -> None:
         if len(batch.tokens) > self._max_rows:
             raise ValueError(f"a batch of {len(batch.tokens)} rows exceeds {self._max_rows}")
-        cos, sin = (half.numpy() for half in self.rotation(torch.from_numpy(batch.positions)))
-        kinds = KINDS[self.dtype], KINDS[self._operand]
-        self._context = Context(batch, cos, sin, len(batch.tokens), self._workers.count, *kinds)
+        cos, sin, query_scales = self.rotation(torch.from_numpy(batch.positions))
+        self._context = Context(
+            batch,
+            cos.numpy(),
+            sin.numpy(),
+            np.empty(0, np.float32) if query_scales is None else query_scales.numpy(),
+            rows=len(batch.tokens),
+            threads=self._workers.count,
+            stored=KINDS[self.dtype],
+            operand=KINDS[self._operand],
+        )
 
-    def runner(self, forward: Callable[[], Tensor]) -> Runner:
+    def runner(self, forward: Callable[[], Buffer]) -> Runner:
         program, logits = self._recording(forward)
 
         def run(batch: Batch) -> Tensor:
             self.begin(batch)
             self._workers.run(program, self._context)
-            return logits[: len(batch.outputs)]
+            return logits.memory[: len(batch.outputs)]
 
         return run
 
-    def at_once(self, chain: Callable[[Tensor], Tensor], x: Tensor, *, product: bool) -> Tensor:
-        staged = self._buffer("staged", x.shape[1], self._operand if product else torch.float32)
-        program, result = self._recording(lambda: chain(staged))
-        out = x.new_empty(len(x), result.shape[1])
-        for source, target in zip(x.split(self._max_rows), out.split(self._max_rows), strict=True):
-            staged[: len(source)] = source
-            self._workers.run(program, self._context._replace(rows=len(source)))
-            target.copy_(result[: len(source)])
+    def at_once(self, chain: Callable[..., Buffer], *inputs: Tensor) -> Tensor:
+        staged = [self._buffers.take("staged", x.shape[1], torch.float32, False) for x in inputs]
+        program, result = self._recording(lambda: chain(*staged))
+        out = inputs[0].new_empty(len(inputs[0]), result.width)
+        for start in range(0, len(out), self._max_rows):
+            rows = min(self._max_rows, len(out) - start)
+            for buffer, x in zip(staged, inputs, strict=True):
+                buffer.memory[:rows] = x[start : start + rows]
+            self._workers.run(program, self._context._replace(rows=rows))
+            out[start : start + rows] = result.memory[:rows]
         return out
 
-    def embed(self, table: Matrix, width: int) -> Tensor:
-        hidden = self._buffer("hidden", width, torch.float32)
-        return self._record(Code.EMBED, hidden, hidden, **_fields(table) | {"width": width})
-
-    def norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        normed = self._buffer("normed", len(weight), self._operand)
-        return self._record(Code.NORM, hidden, normed, weight=weight.data_ptr(), width=len(weight))
-
-    def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
-        out = self._buffer("product", matrix.outputs, torch.float32) if add_to is None else add_to
-        return self._product(Code.LINEAR, x, matrix, out, accumulate=out is add_to)
-
-    def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
-        inner = self._buffer("gated", matrix.outputs // 2, self._operand)
-        return self._product(Code.GATED, x, matrix, inner)
-
-    def rotate_and_store(self, qkv: Tensor, layer: int, head_norms: Tensor | None) -> Tensor:
-        heads = self.geometry.layers[layer]
-        queries = self._buffer("queries", heads.queries * heads.size, self._operand)
-        return self._record(
-            Code.ROTATE, qkv, queries, weight=_address(head_norms), **self._heads(layer)
+    def embed(
+        self, table: Matrix, columns: range, scale: float = 1.0, add_to: Buffer | None = None
+    ) -> Buffer:
+        out = add_to or self._buffers.take(embed, len(columns), torch.float32, self._outputs_only)
+        self._record(
+            embed,
+            table=table.weight.data_ptr(),
+            depth=_depth(table),
+            first=columns.start,
+            scale=scale,
+            target=out.view,
+            add=out is add_to,
         )
+        return out
 
-    def attend(self, queries: Tensor, layer: int) -> Tensor:
-        mixed = self._buffer("mixed", queries.shape[1], self._operand)
-        return self._record(
-            Code.ATTEND, queries, mixed, bias=_address(self._sinks[layer]), **self._heads(layer)
-        )
+    def split(self, x: Buffer, widths: Sequence[int]) -> Sequence[Buffer]:
+        starts = accumulate(widths, initial=0)
+        return [x.columns(start, width) for start, width in zip(starts, widths, strict=False)]
 
-    def keep_outputs(self, x: Tensor) -> Tensor:
+    def keep_outputs(self, x: Buffer) -> Buffer:
         self._outputs_only = True
-        kept = self._buffer(f"outputs of {x.data_ptr()}", x.shape[1], x.dtype)
-        source, target = x.view(torch.int16), kept.view(torch.int16)
-        self._record(Code.KEEP, source, target, width=source.shape[1])
-        return kept
+        out = self._buffers.take(gather, x.width, x.memory.dtype, outputs_only=True)
+        self._record(gather, source=x.view, target=out.view, rows=0)
+        return out
 
-    def _product(self, code: Code, x: Tensor, matrix: Matrix, out: Tensor, **fields: int) -> Tensor:
-        fields |= _fields(matrix)
+    def norm(
+        self,
+        x: Buffer,
+        weight: Tensor,
+        epsilon: float,
+        *,
+        groups: int = 1,
+        in_place: bool = False,
+        add_to: Buffer | None = None,
+    ) -> Buffer:
+        out = add_to or (x if in_place else self._like(x, norm, dtype=self._operand))
+        self._record(
+            norm,
+            source=_float_view(x),
+            target=out.view,
+            weight=weight.data_ptr(),
+            size=x.width // groups,
+            epsilon=epsilon,
+            add=out is add_to,
+        )
+        return out
+
+    def activate(
+        self,
+        x: Buffer,
+        activation: Activation,
+        *,
+        times: Buffer | None = None,
+        scale: float = 1.0,
+        in_place: bool = False,
+        add_to: Buffer | None = None,
+    ) -> Buffer:
+        out = add_to or (x if in_place else self._like(times or x, pointwise, dtype=self._operand))
+        self._record(
+            pointwise,
+            source=_float_view(x),
+            times=_view(times),
+            target=out.view,
+            activation=activation,
+            scale=scale,
+            add=out is add_to,
+        )
+        return out
+
+    def linear(
+        self,
+        x: Buffer,
+        matrix: Matrix,
+        *,
+        scale: float = 1.0,
+        add_to: Buffer | None = None,
+        routes: CpuRoutes | None = None,
+    ) -> Buffer:
+        if routes and not x.fanout:
+            x = self._sorted(x, routes)
+        row_scales = None
         if matrix.scales is not None:
-            fields["row_scales"] = self._buffer("row scales", 1, torch.float32).data_ptr()
-            x = self._record(
-                Code.QUANTIZE, x, self._buffer("integers", x.shape[1], torch.int16), **fields
+            source, x = x, self._like(x, quantize, dtype=torch.int16)
+            row_scales = self._like(x, quantize, width=1)
+            self._record(
+                quantize, source=source.view, target=x.view, row_scales=row_scales.view.address
             )
-        return self._record(code, x, out, **fields)
+        elif x.memory.dtype != self._operand:
+            x = self.activate(x, IDENTITY)
+        if matrix.gate:
+            out = self._like(x, linear, matrix.outputs // 2, self._operand)
+        else:
+            out = add_to or self._like(x, linear, matrix.outputs)
+        self._record(
+            linear,
+            source=x.view,
+            target=out.view,
+            weight=matrix.weight.data_ptr(),
+            bias=_address(matrix.bias),
+            scales=_address(matrix.scales),
+            row_scales=_view(row_scales).address,
+            groups=routes.groups.view.address if routes else 0,
+            depth=_depth(matrix),
+            column_tasks=len(matrix.weight) // matrix.experts // linear.TASK_PANELS,
+            scale=scale,
+            add=out is add_to,
+            gated=matrix.gate is not None,
+            activation=matrix.gate or IDENTITY,
+        )
+        return out
 
-    def _buffer(self, role: str, width: int, dtype: torch.dtype) -> Tensor:
-        """Layers share buffers: a result is used before the next layer's like it is written."""
-        key = role, width, dtype
-        if key not in self._buffers:
-            stride = round_up(width, TASK_COLUMNS) + ROW_GAP
-            self._buffers[key] = self._arena.zeros(self._max_rows, stride, dtype=dtype)[:, :width]
-        return self._buffers[key]
+    def rotate_and_store(
+        self,
+        heads: Heads,
+        queries: Buffer,
+        keys: Buffer | None = None,
+        values: Buffer | None = None,
+        *,
+        norms: HeadNorms | None = None,
+        common_key: Buffer | None = None,
+    ) -> Buffer:
+        out = self._like(queries, rotate, dtype=self._operand)
+        self._record(
+            rotate,
+            queries=_float_view(queries),
+            keys=_view(keys),
+            values=_view(values),
+            common_key=_view(common_key),
+            target=out.view,
+            pages=self._pages(heads),
+            first_angle=self._rope_starts[heads.rope] if heads.rope else 0,
+            pairs=len(heads.rope.frequencies) if heads.rope else 0,
+            norms=norms.weights.data_ptr() if norms else 0,
+            norm_count=len(norms.weights) if norms else 0,
+            epsilon=norms.epsilon if norms else 0,
+        )
+        return out
 
-    def _heads(self, layer: int) -> dict[str, float]:
-        heads = self.geometry.layers[layer]
-        return {
-            "cache": self.cache.data_ptr() + self._layer_starts[layer] * self.dtype.itemsize,
-            "page_stride": self.page_elements,
-            "kv_heads": heads.kv,
-            "group": heads.group,
-            "head_size": heads.size,
-            "width": round_up(heads.size, PANEL),
-            "window": heads.window or NO_WINDOW,
-            "scale": heads.scale,
-            "softcap": heads.softcap,
-        }
+    def attend(self, heads: Heads, queries: Buffer, sinks: Tensor | None = None) -> Buffer:
+        out = self._like(queries, attend, heads.queries * heads.value_size, self._operand)
+        self._record(
+            attend,
+            queries=queries.view.address,
+            target=out.view,
+            pages=self._pages(heads),
+            sinks=_address(sinks),
+            window=heads.window or NO_WINDOW,
+            scale=heads.scale,
+            softcap=heads.softcap,
+        )
+        return out
 
-    def _recording(self, chain: Callable[[], Tensor]) -> tuple[np.ndarray, Tensor]:
+    def convolve(self, x: Buffer, convolution: Convolution, filters: Tensor) -> Buffer:
+        out, ring = self._like(x, convolve), self._ring(convolution)
+        self._record(
+            convolve,
+            source=_float_view(x),
+            target=out.view,
+            ring=ring,
+            filters=filters.data_ptr(),
+            taps=convolution.taps,
+            activation=convolution.activation,
+        )
+        self._record(remember, source=x.view, ring=ring)
+        return out
+
+    def recur(self, x: Buffer, recurrence: Recurrence, parameters: Tensor) -> Buffer:
+        out, ring = self._like(x, recur, recurrence.widths[2]), self._ring(recurrence)
+        self._record(
+            recur,
+            source=_float_view(x),
+            target=out.view,
+            ring=ring,
+            states=self.states[:, self._state_starts[recurrence] :].data_ptr(),
+            slot_stride=self.state_elements,
+            parameters=parameters.data_ptr(),
+            **vars(recurrence),
+        )
+        self._record(remember, source=x.view, ring=ring)
+        return out
+
+    def choose(
+        self, x: Buffer, router: Matrix, routing: Routing, parameters: Tensor
+    ) -> tuple[Buffer, Buffer]:
+        logits = self.linear(x, router)
+        choices, weights = (self._like(x, choose, routing.chosen) for _ in range(2))
+        self._record(
+            choose,
+            logits=logits.view,
+            target=choices.view,
+            weights=weights.view,
+            parameters=parameters.data_ptr(),
+            routing=routing,
+        )
+        return choices, weights
+
+    def group(self, choices: Buffer, count: int) -> CpuRoutes:
+        # These hold flat lists, so only their size matters. No more experts than choices have rows.
+        groups, sources, places = (
+            self._like(choices, group, 3 * choices.width + 1, torch.int64) for _ in range(3)
+        )
+        self._record(
+            group,
+            choices=choices.view,
+            experts=count,
+            groups=groups.view.address,
+            sources=sources.view.address,
+            places=places.view.address,
+        )
+        return CpuRoutes(groups, sources, places, choices.width)
+
+    def combine(
+        self, x: Buffer, weights: Buffer, routes: CpuRoutes, add_to: Buffer | None = None
+    ) -> Buffer:
+        out = add_to or self._like(weights, combine, x.width)
+        self._record(
+            combine,
+            source=_float_view(x),
+            weights=weights.view,
+            places=routes.places.view.address,
+            target=out.view,
+            add=out is add_to,
+        )
+        return out
+
+    def _sorted(self, x: Buffer, routes: CpuRoutes) -> Buffer:
+        out = self._like(replace(x, fanout=routes.chosen), gather, dtype=self._operand)
+        self._record(gather, source=x.view, target=out.view, rows=routes.sources.view.address)
+        return out
+
+    def _like(
+        self, x: Buffer, writer: ModuleType, width: int = 0, dtype: torch.dtype = torch.float32
+    ) -> Buffer:
+        """A new buffer with the same rows."""
+        return self._buffers.take(writer, width or x.width, dtype, x.outputs_only, x.fanout)
+
+    def _pages(self, heads: Heads) -> rotate.Pages:
+        return rotate.Pages(
+            address=self.cache[:, self._page_starts[heads.borrows or heads] :].data_ptr(),
+            page_stride=self.page_elements,
+            kv_heads=heads.kv,
+            group=heads.group,
+            size=heads.size,
+            value_size=heads.value_size,
+            padded_values=self._stored_values(heads),
+        )
+
+    def _ring(self, owner: Convolution | Recurrence) -> remember.Ring:
+        address = self.rings[:, self._ring_starts[owner] :].data_ptr()
+        return remember.Ring(address, self.ring_elements, *owner.ring_shape)
+
+    def _recording(self, chain: Callable[[], Buffer]) -> tuple[Program, Buffer]:
         self._instructions, self._outputs_only = [], False
         result = chain()
-        return np.array(self._instructions, INSTRUCTION), result
+        return Program(self._instructions, self._context), result
 
-    def _record(self, code: Code, source: Tensor, target: Tensor, **fields: float) -> Tensor:
-        fields |= {
-            "code": code,
-            "outputs_only": self._outputs_only,
-            "epsilon": self.geometry.norm_epsilon,
-        }
-        fields |= {"source": source.data_ptr(), "source_stride": source.stride(0)}
-        fields |= {"target": target.data_ptr(), "target_stride": target.stride(0)}
-        self._instructions.append(tuple(fields.get(name, 0) for name in FIELDS))
-        return target
+    def _record(self, kernel: ModuleType, **arguments: Any) -> None:
+        self._instructions.append(Instruction(kernel, kernel.Arguments(**arguments)))
 
 
-def _fields(matrix: Matrix) -> dict[str, int]:
-    panels, lanes, _, steps = matrix.weight.shape
-    addresses = {name: _address(getattr(matrix, name)) for name in ("weight", "bias", "scales")}
-    return addresses | {"depth": lanes * steps, "width": panels * PANEL}
+def _depth(matrix: Matrix) -> int:
+    _, lanes, _, steps = matrix.weight.shape
+    return lanes * steps
 
 
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def _view(x: Buffer | None) -> View:
+    return x.view if x else View()
+
+
+def _float_view(x: Buffer) -> View:
+    if x.memory.dtype != torch.float32:
+        raise TypeError("this operation cannot take rows that were rounded for a linear layer")
+    return x.view

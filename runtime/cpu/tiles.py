@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from runtime.cpu.machine import I32, I64, Kind, Pointer, call, kernel
+from runtime.cpu.machine import I32, I64, Kind, Pointer, call, emit_prefetch, kernel
 from runtime.cpu.target import INTEGER_PAIRS, LANES, NATIVE_PAIRS, PANEL, TILE_ROWS
 from runtime.cpu.vectors import FLOATS, WORDS, emit_multiply_add, emit_splat
 
@@ -147,8 +147,7 @@ def _emit_tile(
         for panel in range(panels):
             for start in range(0, PANEL * steps, line_elements):
                 offset = builder.add(builder.mul(right[1], I64(panel)), I64(start))
-                wanted = builder.bitcast(element(ahead, loop.index, offset), cgutils.voidptr_t)
-                call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, I32(0), I32(2), I32(1))
+                emit_prefetch(builder, element(ahead, loop.index, offset))
         _emit_step(
             builder, kinds, [element(left, I64(row), step) for row in range(rows)], rights, sums
         )

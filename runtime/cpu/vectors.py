@@ -143,6 +143,17 @@ def maximum(_: Any, a: Any, b: Any) -> Any:
     return _operation(VECTOR, (a, b), _emit_maximum)
 
 
+@intrinsic
+def first_lanes(_: Any, count: Any, first: Any, rest: Any) -> Any:
+    """`count` lanes of one vector, and the rest of another."""
+
+    def emit(builder: Any, count: Any, first: Any, rest: Any) -> Any:
+        inside = builder.icmp_signed("<", WORDS(list(range(LANES))), emit_splat(builder, count))
+        return builder.select(inside, first, rest)
+
+    return _operation(VECTOR, (types.int32, VECTOR, VECTOR), emit)
+
+
 def _fold(combine: Callable[[Any, Any, Any], Any]) -> Any:
     def emit(builder: Any, value: Any) -> Any:
         for bit in range(LANES.bit_length() - 1):
@@ -193,15 +204,3 @@ def exp2(x: Vector) -> Vector:
     for coefficient in _SERIES[1:]:
         series = multiply_add(series, fraction, splat(coefficient))
     return multiply_add(series, fraction, splat(1.0)) * _low_bits_as_exponent(rounded)
-
-
-@kernel
-def silu(x: Vector) -> Vector:
-    exponent = maximum(splat(-120.0), x * splat(LOG2_E))
-    return x / (splat(1.0) + exp2(splat(0.0) - exponent))
-
-
-@kernel
-def tanh(x: Vector) -> Vector:
-    exponent = maximum(splat(-120.0), x * splat(2 * LOG2_E))
-    return splat(2.0) / (splat(1.0) + exp2(splat(0.0) - exponent)) - splat(1.0)

@@ -16,7 +16,7 @@ def attend(
     queries: tl.tensor,
     cache: tl.tensor,
     out: tl.tensor,
-    means: tl.tensor,  # [parts, heads, SIZE]
+    means: tl.tensor,  # [parts, heads, VALUE_SIZE]
     log_totals: tl.tensor,  # [parts, heads]
     first_parts: tl.tensor,  # [rows + 1]
     positions: tl.tensor,
@@ -30,20 +30,24 @@ def attend(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
     QUERY_BLOCK: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
     SIZE_BLOCK: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr,
 ) -> None:
     kv_head, query = tl.program_id(0), tl.arange(0, QUERY_BLOCK)
     at, head = tl.arange(0, SIZE_BLOCK)[None, :], kv_head * GROUP + query % GROUP
+    column = tl.arange(0, VALUE_BLOCK)[None, :]
+    is_value = column < VALUE_SIZE
     for index in range(tl.program_id(1), tl.load(work), tl.num_programs(1)):
         tile = work + 1 + 6 * index
         first, count = tl.load(tile), tl.load(tile + 1)
         begin, end = tl.load(tile + 2), tl.load(tile + 3)
         part, table = tl.load(tile + 4), work + tl.load(tile + 5)
         row = first + tl.minimum(query // GROUP, count - 1)
-        place = ((row * KV_HEADS * GROUP + head) * SIZE)[:, None] + at
-        q = tl.load(queries + place, at < SIZE, 0)
+        place = (row * KV_HEADS * GROUP + head)[:, None]
+        q = tl.load(queries + place * SIZE + at, at < SIZE, 0)
         position = tl.load(positions + row)
         earliest = tl.min(position)
         if WINDOW > 0:
@@ -59,15 +63,16 @@ def attend(
         if sinks is not None:  # a sink is a first key whose value is zero
             top = tl.where(part == 0, tl.load(sinks + head).to(tl.float32) * LOG2_E, top)
             total = tl.where(part == 0, 1.0, total)
-        sums = tl.zeros([QUERY_BLOCK, SIZE_BLOCK], tl.float32)
+        sums = tl.zeros([QUERY_BLOCK, VALUE_BLOCK], tl.float32)
         for masked in tl.static_range(WINDOW > 0, 2):
             for start in range(clear if masked else begin, end if masked else clear, KEY_BLOCK):
                 key = start + tl.arange(0, KEY_BLOCK)
                 read = tl.minimum(key, end - 1) if masked else key
                 page = tl.load(table + read // PAGE).to(tl.int64)
-                offset = page * PAGE_STRIDE + (kv_head * PAGE + read % PAGE) * SIZE
-                stored = cache + offset[:, None] + at
-                keys = tl.load(stored, at < SIZE, 0)
+                token = kv_head * PAGE + read % PAGE
+                key_offset = page * PAGE_STRIDE + token * SIZE
+                value_offset = page * PAGE_STRIDE + token * VALUE_SIZE
+                keys = tl.load(cache + key_offset[:, None] + at, at < SIZE, 0)
                 scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
                 if SOFTCAP > 0:
                     scores = SOFTCAP / SCALE * (2 * tl.sigmoid(2 * SCALE / SOFTCAP * scores) - 1)
@@ -79,7 +84,8 @@ def attend(
                 new_top = tl.maximum(top, tl.max(scores, 1) * (SCALE * LOG2_E))
                 weights = tl.exp2(scores * (SCALE * LOG2_E) - new_top[:, None])
                 decay = tl.exp2(top - new_top)
-                values = tl.load(stored + KV_HEADS * PAGE * SIZE, at < SIZE, 0)
+                stored = cache + value_offset[:, None] + column + KV_HEADS * PAGE * SIZE
+                values = tl.load(stored, is_value, 0)
                 sums = tl.dot(
                     weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee"
                 )
@@ -89,10 +95,10 @@ def attend(
         sums /= total[:, None]
         first_part = tl.load(first_parts + row)
         real, whole = query < count * GROUP, tl.load(first_parts + row + 1) == first_part + 1
-        tl.store(out + place, sums, (real & whole)[:, None] & (at < SIZE))
+        tl.store(out + place * VALUE_SIZE + column, sums, (real & whole)[:, None] & is_value)
         own, partial = (first_part + part) * KV_HEADS * GROUP + head, real & ~whole
         if tl.max(partial.to(tl.int32)) > 0:
-            tl.store(means + own[:, None] * SIZE + at, sums, partial[:, None] & (at < SIZE))
+            tl.store(means + own[:, None] * VALUE_SIZE + column, sums, partial[:, None] & is_value)
             tl.store(log_totals + own, top + tl.log2(total), partial)
 
 
@@ -103,28 +109,28 @@ def combine(
     first_parts: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
     PART_BLOCK: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
-    SIZE_BLOCK: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr,
 ) -> None:
     """Some heads of one row. A padding row has no parts, and becomes zeros."""
-    row, at = tl.program_id(0), tl.arange(0, SIZE_BLOCK)
+    row, at = tl.program_id(0), tl.arange(0, VALUE_BLOCK)
     head = tl.minimum(tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), HEADS - 1)
     first, last = tl.load(first_parts + row), tl.load(first_parts + row + 1)
     if last - first != 1:
         top = tl.full([HEAD_BLOCK], LOWEST, tl.float32)
         total = tl.full([HEAD_BLOCK], 1e-30, tl.float32)
-        sums = tl.zeros([HEAD_BLOCK, SIZE_BLOCK], tl.float32)
+        sums = tl.zeros([HEAD_BLOCK, VALUE_BLOCK], tl.float32)
         for start in range(first, last, PART_BLOCK):
             part = start + tl.arange(0, PART_BLOCK)[:, None]
             own = part * HEADS + head[None, :]
             logs = tl.load(log_totals + own, part < last, float("-inf"))
-            inside = (part < last)[:, :, None] & (at < SIZE)[None, None, :]
-            values = tl.load(means + own[:, :, None] * SIZE + at[None, None, :], inside, 0)
+            inside = (part < last)[:, :, None] & (at < VALUE_SIZE)[None, None, :]
+            values = tl.load(means + own[:, :, None] * VALUE_SIZE + at[None, None, :], inside, 0)
             new_top = tl.maximum(top, tl.max(logs, 0))
             weights, decay = tl.exp2(logs - new_top[None, :]), tl.exp2(top - new_top)
             sums = sums * decay[:, None] + tl.sum(values * weights[:, :, None], 0)
             top, total = new_top, total * decay + tl.sum(weights, 0)
-        place = ((row * HEADS + head) * SIZE)[:, None] + at[None, :]
-        tl.store(out + place, sums / total[:, None], at[None, :] < SIZE)
+        place = ((row * HEADS + head) * VALUE_SIZE)[:, None] + at[None, :]
+        tl.store(out + place, sums / total[:, None], at[None, :] < VALUE_SIZE)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from triton import next_power_of_2
 
-from runtime.operations import Geometry, Matrix
+from runtime.geometry import Geometry
+from runtime.operations import Matrix
 
 FEW_ROWS = 16  # up to this, our product beats cuBLAS's
 
@@ -28,10 +29,12 @@ class Tuning:
             self._processors = gpu.multi_processor_count
             self.shared_memory = gpu.shared_memory_per_block_optin
         self._itemsize = dtype.itemsize
-        self._group = max(heads.group for heads in geometry.layers)
-        self._head_bytes = block_for(max(heads.size for heads in geometry.layers)) * dtype.itemsize
+        self._group = max(heads.group for heads in geometry.attention)
+        self._head_bytes = (
+            block_for(max(heads.size for heads in geometry.attention)) * dtype.itemsize
+        )
         # Of attention: a program for each tile and kv head, and two of those on each processor.
-        self.tiles = max(1, 2 * self._processors // min(heads.kv for heads in geometry.layers))
+        self.tiles = max(1, 2 * self._processors // min(heads.kv for heads in geometry.attention))
 
     def tile_height(self, rows: int) -> int:
         return self.attention(rows).sizes[0] // self._group
@@ -48,14 +51,16 @@ class Tuning:
     def product(self, rows: int, matrix: Matrix) -> Blocks | None:
         """Rows, columns and depth; or nothing, where cuBLAS is faster."""
         if matrix.scales is None:
-            if rows > FEW_ROWS:
-                return None
-            wide = matrix.outputs >= 16 * self._processors
-            tuned = Blocks((16, 32, 256), 4, 4) if wide else Blocks((16, 16, 512), 2, 5)
-        elif rows <= 32:
+            return self.few_rows(matrix) if rows <= FEW_ROWS else None
+        if rows <= 32:
             tuned = Blocks((16, 32, 256), 4, 5)
         else:
             tuned = Blocks((64, 64, 128), 4, 4) if rows <= 256 else Blocks((256, 128, 64), 8, 3)
+        return self._fitted(tuned, matrix)
+
+    def few_rows(self, matrix: Matrix) -> Blocks:
+        wide = matrix.outputs >= 16 * self._processors
+        tuned = Blocks((16, 32, 256), 4, 4) if wide else Blocks((16, 16, 512), 2, 5)
         return self._fitted(tuned, matrix)
 
     def routed(self, rows: int, matrix: Matrix) -> Blocks:

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from runtime.cuda.rowwise import activate
+
 
 @triton.jit(do_not_specialize=["rows"])
 def product(
@@ -11,24 +13,29 @@ def product(
     scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    routes: tl.tensor,  # see `route`; without them there is one expert, which takes every row
+    routes: tl.tensor,  # see `experts.group`; without them, one expert takes every row
     rows: tl.tensor,
     width: tl.tensor,
     depth: tl.tensor,
     REPEATS: tl.constexpr,  # how many rows of `out` come from each row of `x`
+    SCALE: tl.constexpr,
     GATED: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
     ADD: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     COLUMN_BLOCK: tl.constexpr,
     DEPTH_BLOCK: tl.constexpr,
 ) -> None:
     column = tl.minimum(tl.program_id(1) * COLUMN_BLOCK + tl.arange(0, COLUMN_BLOCK), width - 1)
-    if GATED:  # each gate is taken beside the column that it multiplies
-        width //= 2
-        column = column // 2 + column % 2 * width
+    if GATED:  # Each gate is taken beside the column that it multiplies.
+        column = column // 2 + column % 2 * (width // 2)
     if routes is not None:
         own = routes + tl.program_id(2) * (rows + 2)
         column, rows = column + tl.load(own) * width, tl.load(own + 1)
+    if GATED:
+        width //= 2
     BLOCK: tl.constexpr = COLUMN_BLOCK // 2 if GATED else COLUMN_BLOCK
     target = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     weights = weight + column[:, None].to(tl.int64) * depth
@@ -52,31 +59,11 @@ def product(
             result += tl.load(bias + column)[None, :]
         if GATED:
             gates, ups = tl.split(tl.reshape(result, [ROW_BLOCK, BLOCK, 2]))
-            result = gates * tl.sigmoid(gates) * ups
+            result = activate(gates, ups, FUNCTION, LIMIT, ALPHA)
+        if SCALE != 1:
+            result *= SCALE
         place = out + row[:, None].to(tl.int64) * width + target
         inside = real[:, None] & (target < width)
         if ADD:
             result += tl.load(place, inside, 0)
         tl.store(place, result, inside)
-
-
-@triton.jit(do_not_specialize=["count"])
-def route(
-    choices: tl.tensor,  # [count]: for each row, its expert
-    routes: tl.tensor,  # [programs, 2 + count]: an expert, how many rows it takes, and those rows
-    count: tl.tensor,
-    EXPERTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """A program for each expert; or if rows are fewer, for each row that is its expert's first."""
-    program, by_row = tl.program_id(0), count < EXPERTS
-    expert = tl.load(choices + program, by_row, program).to(tl.int32)
-    own, taken, first = routes + program * (count + 2), 0, count
-    for start in range(0, count, BLOCK):
-        row = start + tl.arange(0, BLOCK)
-        chosen = tl.load(choices + row, row < count, -1) == expert
-        tl.store(own + 1 + taken + tl.cumsum(chosen.to(tl.int32), 0), row, chosen)
-        taken += tl.sum(chosen.to(tl.int32))
-        first = tl.minimum(first, tl.min(tl.where(chosen, row, count)))
-    tl.store(own, expert)
-    tl.store(own + 1, tl.where(by_row & (first != program), 0, taken))

@@ -1,30 +1,54 @@
 """The operations on CUDA: cuBLAS for large products, Triton for the rest."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from triton import cdiv
 
 from runtime.batch import PAGE_SIZE, Batch
-from runtime.cuda import attention, kernels, linear, tiles
+from runtime.cuda import attention, experts, linear, recurrent, rotation, rowwise, tiles
 from runtime.cuda.blocks import FEW_ROWS, Blocks, Tuning, block_for
 from runtime.cuda.graphs import Graphs
 from runtime.cuda.packing import Shape, pack, sections
-from runtime.operations import Geometry, Matrix, Precision, Runner, quantize
-from runtime.reference import Rows, TorchOperations
+from runtime.geometry import IDENTITY, Activation, Convolution, Geometry, Heads, Recurrence, Routing
+from runtime.operations import HeadNorms, Matrix, Precision, Runner
+from runtime.reference import DeviceBatch, TorchOperations
+
+ROW_BLOCK = 1024  # columns for each program of a kernel that works element by element
+STATE_BLOCK = 2048  # elements of a recurrent state for each program, which keeps them in registers
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int) -> None:
+class CudaRoutes(NamedTuple):
+    table: Tensor  # see `experts.group`
+    choices: int
+
+
+def _launch(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
     if all(grid):
-        kernel[grid](*arguments, **options)
+        kernel[grid](**arguments)
+
+
+def _target(x: Tensor, width: int, in_place: bool, add_to: Tensor | None) -> Tensor:
+    if add_to is not None:
+        return add_to
+    return x if in_place else x.new_empty(len(x), width)
+
+
+def _activation(activation: Activation) -> dict[str, float]:
+    return {
+        "FUNCTION": int(activation.function),
+        "LIMIT": activation.limit,
+        "ALPHA": activation.alpha,
+    }
 
 
 class CudaOperations(TorchOperations):
     def __init__(self, geometry: Geometry, precision: Precision, device: torch.device) -> None:
         super().__init__(geometry, precision, device)
         self._tuning = Tuning(geometry, self.dtype, device)
+        self._absent = torch.zeros(1, 1, device=device)  # for a pointer that a kernel never reads
 
     def begin(self, batch: Batch) -> None:
         tiling = self._tiling(batch, len(batch.tokens))
@@ -48,87 +72,307 @@ class CudaOperations(TorchOperations):
 
         return run
 
-    def norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        normed, width = torch.empty_like(hidden), len(weight)
-        warps = min(8, cdiv(block_for(width), 256))
-        arguments = hidden, weight, normed, self.geometry.norm_epsilon, width, block_for(width)
-        _launch(kernels.norm, (len(hidden),), *arguments, num_warps=warps)
-        return normed
-
-    def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
-        if not (blocks := self._tuning.product(len(x), matrix)):
-            return super().linear(x, matrix, add_to)
-        out = x.new_empty(len(x), matrix.outputs) if add_to is None else add_to
-        return self._product(x, matrix, out, blocks, add=out is add_to)
-
-    def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
-        width, block = matrix.outputs // 2, 1024
-        inner = x.new_empty(len(x), width)
-        if blocks := self._tuning.product(len(x), matrix):
-            return self._product(x, matrix, inner, blocks)
-        grid = len(x), cdiv(width, block)
-        _launch(kernels.gate, grid, self.linear(x, matrix), inner, width, block)
-        return inner
-
-    def rotate_and_store(self, qkv: Tensor, layer: int, head_norms: Tensor | None) -> Tensor:
-        heads, rows, block = self.geometry.layers[layer], self.rows, 8
-        queries = qkv.new_empty(len(qkv), heads.queries * heads.size)
-        rotation = (rows.cos, rows.sin) if rows.cos.numel() else (None, None)
+    def norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        epsilon: float,
+        *,
+        groups: int = 1,
+        in_place: bool = False,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        out, size = _target(x, x.shape[1], in_place, add_to), x.shape[1] // groups
         _launch(
-            kernels.rotate_and_store,
-            (len(qkv), cdiv(heads.queries + 2 * heads.kv, block)),
-            *(qkv, queries, self._layer_start(layer), rows.slots, *rotation, head_norms),
-            *(self.geometry.norm_epsilon, self.page_elements, PAGE_SIZE),
-            *(heads.queries, heads.kv, heads.size, block, block_for(heads.size // 2)),
+            rowwise.norm,
+            (len(x), groups),
+            source=x,
+            weight=weight,
+            target=out,
+            source_stride=x.stride(0),
+            target_stride=out.stride(0),
+            epsilon=epsilon,
+            SIZE=size,
+            ADD=out is add_to,
+            BLOCK=block_for(size),
+            num_warps=min(8, cdiv(block_for(size), 256)),
         )
-        return queries
+        return out
 
-    def attend(self, queries: Tensor, layer: int) -> Tensor:
-        heads, own, rows = self.geometry.layers[layer], self._sections, len(queries)
-        out, blocks = torch.empty_like(queries), self._tuning.attention(rows)
-        means = queries.new_empty(self._parts, heads.queries, heads.size, dtype=torch.float32)
-        parts = means, means.new_empty(self._parts, heads.queries), own.first_parts
+    def activate(
+        self,
+        x: Tensor,
+        activation: Activation,
+        *,
+        times: Tensor | None = None,
+        scale: float = 1.0,
+        in_place: bool = False,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        width = (x if times is None else times).shape[1]
+        out = _target(x, width, in_place, add_to)
+        _launch(
+            rowwise.pointwise,
+            (len(x), cdiv(width, ROW_BLOCK)),
+            source=x,
+            times=times,
+            target=out,
+            source_stride=x.stride(0),
+            times_stride=0 if times is None else times.stride(0),
+            target_stride=out.stride(0),
+            scale=float(scale),
+            WIDTH=width,
+            SOURCE_STEP=int(x.shape[1] > 1),
+            ADD=out is add_to,
+            BLOCK=ROW_BLOCK,
+            **_activation(activation),
+        )
+        return out
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        scale: float = 1.0,
+        add_to: Tensor | None = None,
+        routes: CudaRoutes | None = None,
+    ) -> Tensor:
+        rows = routes.choices if routes else len(x)
+        blocks: Blocks | None
+        if routes:
+            blocks = self._tuning.routed(rows // max(len(routes.table), 1), matrix)
+        elif not (blocks := self._tuning.product(rows, matrix)):
+            return super().linear(x, matrix, scale=scale, add_to=add_to)
+        width = matrix.outputs // 2 if matrix.gate else matrix.outputs
+        out = x.new_empty(rows, width) if add_to is None else add_to
+        self._product(x, matrix, out, blocks, scale, add=out is add_to, routes=routes)
+        return out
+
+    def rotate_and_store(
+        self,
+        heads: Heads,
+        queries: Tensor,
+        keys: Tensor | None = None,
+        values: Tensor | None = None,
+        *,
+        norms: HeadNorms | None = None,
+        common_key: Tensor | None = None,
+    ) -> Tensor:
+        out, block = queries.new_empty(len(queries), heads.queries * heads.size), 8
+        programs = cdiv(heads.queries, block) + (0 if keys is None else cdiv(heads.kv, block))
+        common = 0 if common_key is None else common_key.shape[1]
+        keys, values, common_key = (queries if x is None else x for x in (keys, values, common_key))
+        cos, sin = self._angles(heads) or (self._absent, self._absent)
+        _launch(
+            rotation.rotate_and_store,
+            (len(queries), programs),
+            queries=queries,
+            keys=keys,
+            values=values,
+            common_key=common_key,
+            out=out,
+            cache=self._first_page(heads),
+            slots=self.rows.slots,
+            cosines=cos,
+            sines=sin,
+            query_scales=self.rows.rotation.query_scales,
+            norms=norms.weights if norms else self._absent,
+            epsilon=norms.epsilon if norms else 0.0,
+            QUERY_STRIDE=queries.stride(0),
+            KEY_STRIDE=keys.stride(0),
+            VALUE_STRIDE=values.stride(0),
+            COMMON_STRIDE=common_key.stride(0),
+            ANGLE_STRIDE=cos.stride(0),
+            PAGE_STRIDE=self.page_elements,
+            PAGE=PAGE_SIZE,
+            HEADS=heads.queries,
+            KV_HEADS=heads.kv,
+            SIZE=heads.size,
+            VALUE_SIZE=heads.value_size,
+            COMMON=common,
+            PAIRS=cos.shape[1] if heads.rope else 0,
+            NORMS=len(norms.weights) if norms else 0,
+            HEAD_BLOCK=block,
+            SIZE_BLOCK=block_for(heads.size),
+        )
+        return out
+
+    def attend(self, heads: Heads, queries: Tensor, sinks: Tensor | None = None) -> Tensor:
+        own, rows, size = self._sections, len(queries), heads.value_size
+        out, blocks = queries.new_empty(rows, heads.queries * size), self._tuning.attention(rows)
+        means = queries.new_empty(self._parts, heads.queries, size, dtype=torch.float32)
+        shared = {
+            "out": out,
+            "means": means,
+            "log_totals": means.new_empty(self._parts, heads.queries),
+            "first_parts": own.first_parts,
+            "VALUE_SIZE": size,
+            "VALUE_BLOCK": block_for(size),
+        }
         _launch(
             attention.attend,
             (heads.kv, self._tuning.tiles + min(rows, 3 * self._tuning.tiles)),
-            *(queries, self._layer_start(layer), out, *parts, own.positions, own.work, heads.sinks),
-            *(heads.scale, heads.softcap, heads.window or 0, self.page_elements, PAGE_SIZE),
-            *(heads.kv, heads.group, heads.size, *blocks.sizes, block_for(heads.size)),
+            queries=queries,
+            cache=self._first_page(heads),
+            positions=own.positions,
+            work=own.work,
+            sinks=sinks,
+            SCALE=heads.scale,
+            SOFTCAP=heads.softcap,
+            WINDOW=heads.window or 0,
+            PAGE_STRIDE=self.page_elements,
+            PAGE=PAGE_SIZE,
+            KV_HEADS=heads.kv,
+            GROUP=heads.group,
+            SIZE=heads.size,
+            QUERY_BLOCK=blocks.sizes[0],
+            KEY_BLOCK=blocks.sizes[1],
+            SIZE_BLOCK=block_for(heads.size),
             num_warps=blocks.warps,
             num_stages=blocks.stages,
+            **shared,
         )
         part_block, head_block = (32, 1) if rows <= FEW_ROWS else (4, 8)
-        grid = rows, cdiv(heads.queries, head_block)
-        sizes = heads.queries, heads.size, part_block, head_block, block_for(heads.size)
-        _launch(attention.combine, grid, *parts, out, *sizes)
+        _launch(
+            attention.combine,
+            (rows, cdiv(heads.queries, head_block)),
+            HEADS=heads.queries,
+            PART_BLOCK=part_block,
+            HEAD_BLOCK=head_block,
+            **shared,
+        )
         return out
 
-    def experts(self, weights: Tensor, biases: Tensor | None) -> Matrix:
-        """One matrix for all, whose `outputs` are those of one expert."""
-        bias = None if biases is None else self.vector(biases)
-        if not self.int8:
-            return Matrix(weights.to(self.dtype).contiguous(), bias, weights.shape[1])
-        rounded, scales = map(torch.cat, zip(*map(quantize, weights), strict=True))
-        return Matrix(rounded.contiguous(), bias, weights.shape[1], scales)
+    def convolve(self, x: Tensor, convolution: Convolution, filters: Tensor) -> Tensor:
+        out = x.new_empty(x.shape)
+        _launch(
+            recurrent.convolve,
+            (len(x), cdiv(x.shape[1], ROW_BLOCK)),
+            source=x,
+            target=out,
+            filters=filters,
+            spans=self._sections.spans,
+            SOURCE_STRIDE=x.stride(0),
+            CHANNELS=convolution.channels,
+            WIDTH=x.shape[1],
+            TAPS=convolution.taps,
+            FUNCTION=int(convolution.activation.function),
+            BLOCK=ROW_BLOCK,
+            **self._ring(convolution),
+        )
+        self._remember(x, convolution)
+        return out
 
-    def route(self, choices: Tensor, experts: int) -> Tensor:
-        count = len(choices)
-        routes = choices.new_empty(min(count, experts), 2 + count, dtype=torch.int32)
-        _launch(linear.route, (len(routes),), choices, routes, count, experts, 1024)
-        return routes
+    def recur(self, x: Tensor, recurrence: Recurrence, parameters: Tensor) -> Tensor:
+        # No program writes a padding row, which must not be left to hold a NaN.
+        out, keys = x.new_zeros(len(x), recurrence.widths[2]), block_for(recurrence.key_size)
+        columns = min(block_for(recurrence.value_size), max(STATE_BLOCK // keys, 1))
+        _launch(
+            recurrent.recur,
+            (cdiv(recurrence.value_size, columns), recurrence.heads, len(self._sections.extents)),
+            source=x,
+            target=out,
+            parameters=parameters,
+            states=self.states[0, self._state_starts[recurrence] :],
+            STATE_STRIDE=self.state_elements,
+            WIDTH=x.shape[1],
+            HEADS=recurrence.heads,
+            KEY_HEADS=recurrence.key_heads,
+            KEY_SIZE=recurrence.key_size,
+            VALUE_SIZE=recurrence.value_size,
+            DELTA_RULE=recurrence.delta_rule,
+            KEY_BLOCK=keys,
+            VALUE_BLOCK=columns,
+            num_warps=1,  # Its sums then need no shared memory and no barrier.
+            **self._ring(recurrence),
+        )
+        self._remember(x, recurrence)
+        return out
 
-    def routed(self, x: Tensor, experts: Matrix, routes: Tensor, repeats: int) -> Tensor:
-        out = x.new_empty(len(x) * repeats, experts.outputs)
-        blocks = self._tuning.routed(len(out) // len(routes), experts)
-        return self._product(x.contiguous(), experts, out, blocks, routes=routes)
+    def choose(
+        self, x: Tensor, router: Matrix, routing: Routing, parameters: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        # Half precision would often tie two experts, so this product gives float32.
+        logits = x.new_empty(len(x), routing.experts, dtype=torch.float32)
+        self._product(x, router, logits, self._tuning.few_rows(router))
+        weights = logits.new_empty(len(x), routing.chosen)
+        choices = torch.empty_like(weights, dtype=torch.int32)
+        _launch(
+            experts.choose,
+            (len(x),),
+            logits=logits,
+            parameters=parameters,
+            choices=choices,
+            weights=weights,
+            BLOCK=block_for(routing.experts),
+            num_warps=1,
+            **{name.upper(): value for name, value in routing._asdict().items()},
+        )
+        return choices, weights
 
-    def _layer_start(self, layer: int) -> Tensor:
-        return self.cache[0, self._layer_starts[layer] :]
+    def group(self, choices: Tensor, count: int) -> CudaRoutes:
+        total = choices.numel()
+        table = choices.new_empty(min(total, count), 2 + total, dtype=torch.int32)
+        _launch(
+            experts.group,
+            (len(table),),
+            choices=choices,
+            routes=table,
+            count=total,
+            EXPERTS=count,
+            BLOCK=ROW_BLOCK,
+        )
+        return CudaRoutes(table, total)
+
+    def combine(
+        self, x: Tensor, weights: Tensor, routes: CudaRoutes, add_to: Tensor | None = None
+    ) -> Tensor:
+        (rows, chosen), width = weights.shape, x.shape[1]
+        out = x.new_empty(rows, width) if add_to is None else add_to
+        _launch(
+            experts.weighted_sum,
+            (rows, cdiv(width, ROW_BLOCK)),
+            source=x,
+            weights=weights,
+            target=out,
+            WIDTH=width,
+            CHOSEN=chosen,
+            ADD=out is add_to,
+            BLOCK=ROW_BLOCK,
+        )
+        return out
+
+    def _first_page(self, heads: Heads) -> Tensor:
+        return self.cache[0, self._page_starts[heads.borrows or heads] :]
+
+    def _ring(self, owner: Convolution | Recurrence) -> dict[str, Any]:
+        return {
+            "rings": self.rings[0, self._ring_starts[owner] :],
+            "extents": self._sections.extents,
+            "positions": self._sections.positions,
+            "SLOT_STRIDE": self.ring_elements,
+            "LENGTH": owner.ring_shape[0],
+        }
+
+    def _remember(self, x: Tensor, owner: Convolution | Recurrence) -> None:
+        _, width = owner.ring_shape
+        _launch(
+            recurrent.remember,
+            (len(x), cdiv(width, ROW_BLOCK)),
+            source=x,
+            spans=self._sections.spans,
+            SOURCE_STRIDE=x.stride(0),
+            WIDTH=width,
+            BLOCK=ROW_BLOCK,
+            **self._ring(owner),
+        )
 
     def _unpack(self, packed: Tensor, shape: Shape) -> None:
-        self._sections, self._parts = sections(packed, shape), shape.parts
-        tokens, positions, slots, outputs, *_ = self._sections
-        self.rows = Rows(tokens, positions, slots, outputs, *self.rotation(positions))
+        own = self._sections = sections(packed, shape)
+        turns = self.rotation(own.positions)
+        self.rows = DeviceBatch(own.tokens, own.positions, own.slots, own.outputs, turns)
+        self._parts, self._outputs_only = shape.parts, False
 
     def _tiling(self, batch: Batch, rows: int) -> tiles.Tiling:
         return tiles.cut(batch, self._tuning.tile_height(rows), self._tuning.tiles)
@@ -143,19 +387,33 @@ class CudaOperations(TorchOperations):
         matrix: Matrix,
         out: Tensor,
         blocks: Blocks,
+        scale: float = 1.0,
         add: bool = False,
-        routes: Tensor | None = None,
-    ) -> Tensor:
-        """It is gated if `out` is half as wide as the matrix."""
-        rows, width, (height, columns, _) = len(out), matrix.outputs, blocks.sizes
+        routes: CudaRoutes | None = None,
+    ) -> None:
+        rows, (height, columns, depth) = len(out), blocks.sizes
         # An expert's programs loop if it has more than its share of the rows.
-        experts = 1 if routes is None else len(routes)
+        groups = max(len(routes.table), 1) if routes else 1
         _launch(
             linear.product,
-            (cdiv(rows, experts * height), cdiv(width, columns), experts),
-            *(x, matrix.weight, matrix.scales, matrix.bias, out, routes, rows, width, x.shape[1]),
-            *(rows // max(1, len(x)), out.shape[1] < width, add, *blocks.sizes),
+            (cdiv(rows, groups * height), cdiv(matrix.outputs, columns), groups),
+            x=x.contiguous(),
+            weight=matrix.weight,
+            scales=matrix.scales,
+            bias=matrix.bias,
+            out=out,
+            routes=routes.table if routes else None,
+            rows=rows,
+            width=matrix.outputs,
+            depth=x.shape[1],
+            REPEATS=rows // max(1, len(x)),
+            SCALE=float(scale),
+            GATED=matrix.gate is not None,
+            ADD=add,
+            ROW_BLOCK=height,
+            COLUMN_BLOCK=columns,
+            DEPTH_BLOCK=depth,
             num_warps=blocks.warps,
             num_stages=blocks.stages,
+            **_activation(matrix.gate or IDENTITY),
         )
-        return out

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runtime.batch import Batch
+from runtime.batch import EXTENT_COLUMNS, LIMITS, Batch
 from runtime.cuda.tiles import Tiling
 
 ALIGNMENT = 4  # elements; Triton compiles a kernel again for a pointer that is not on 16 bytes
@@ -27,6 +27,8 @@ class Sections(NamedTuple):
     positions: Any
     slots: Any
     outputs: Any
+    spans: Any
+    extents: Any
     first_parts: Any
     work: Any  # see `attention.attend`
 
@@ -36,13 +38,15 @@ def sections(packed: Any, shape: Shape) -> Sections:
     sizes = _sizes(shape)
     *starts, end = _starts(sizes)
     fixed = (packed[start : start + size] for start, size in zip(starts, sizes, strict=True))
-    return Sections._make([*fixed, packed[end:]])
+    views = Sections._make([*fixed, packed[end:]])
+    return views._replace(extents=views.extents.reshape(-1, EXTENT_COLUMNS))
 
 
 def blank(shape: Shape, work: int = 1) -> np.ndarray:
     """All padding: rows with token 0 at position 0, which store nothing and are in no tile."""
     packed = np.zeros(_starts(_sizes(shape))[-1] + work, np.int32)
-    sections(packed, shape).slots[:] = -1
+    own = sections(packed, shape)
+    own.slots[:] = own.spans[:] = -1
     return packed
 
 
@@ -52,6 +56,7 @@ def pack(batch: Batch, tiling: Tiling, shape: Shape) -> np.ndarray:
     own = sections(packed, shape)
     own.tokens[:rows], own.positions[:rows] = batch.tokens, batch.positions
     own.slots[:rows], own.outputs[: len(batch.outputs)] = batch.slots, batch.outputs
+    own.spans[:rows], own.extents[: len(batch.extents)] = batch.spans, batch.extents
     own.first_parts[1 : rows + 1] = tiling.parts
     own.first_parts[:] = own.first_parts.cumsum()
     own.work[0], own.work[1:tables_start] = len(tiling.tiles), tiling.tiles.ravel()
@@ -61,7 +66,8 @@ def pack(batch: Batch, tiling: Tiling, shape: Shape) -> np.ndarray:
 
 
 def _sizes(shape: Shape) -> tuple[int, ...]:
-    return shape.rows, shape.rows, shape.rows, shape.outputs, shape.rows + 1
+    rows, extents = shape.rows, min(shape.rows, LIMITS["cuda"].sequences) * EXTENT_COLUMNS
+    return rows, rows, rows, shape.outputs, rows, extents, rows + 1
 
 
 def _starts(sizes: tuple[int, ...]) -> list[int]:

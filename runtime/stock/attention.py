@@ -10,8 +10,9 @@ from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from runtime.errors import refusal
-from runtime.operations import Heads, Operations
-from runtime.reference import attention
+from runtime.formulas import attention
+from runtime.geometry import Heads
+from runtime.operations import Operations, Rows
 
 NAME = "reins"
 # Takes queries, keys and values as [tokens, heads, size], and the rest of transformers' keywords.
@@ -46,6 +47,7 @@ class Survey:
 
     def __init__(self, longest: int) -> None:
         self.layers: list[Heads] = []
+        self.sinks: list[Tensor | None] = []
         self.biased = False  # some layer adds a term of its own to each score
         self._longest = longest
 
@@ -57,18 +59,21 @@ class Survey:
             raise refusal(f"its attention takes `{min(unknown)}`, which ours does not know")
         size = queries.shape[2]
         sinks = asked.get("s_aux")
+        padded = max(size, values.shape[2]) + max(size, values.shape[2]) % 2
         heads = Heads(
-            queries.shape[1],
-            keys.shape[1],
-            max(size, values.shape[2]) + max(size, values.shape[2]) % 2,
-            asked.get("scaling") or size**-0.5,
-            self._window(asked["mask"], queries.device),
-            asked.get("softcap") or 0.0,
-            None if sinks is None else sinks.detach().float(),
+            queries=queries.shape[1],
+            kv=keys.shape[1],
+            size=padded,
+            value_size=padded,
+            scale=asked.get("scaling") or size**-0.5,
+            window=self._window(asked["mask"], queries.device),
+            softcap=asked.get("softcap") or 0.0,
+            sinks=sinks is not None,
         )
         self.layers.append(heads)
+        self.sinks.append(sinks)
         self.biased |= "position_bias" in given
-        return attention(queries, keys, values, heads)
+        return attention(queries, keys, values, heads, sinks)
 
     def _window(self, rule: Any, device: torch.device) -> int | None:
         """Every query must see itself and an unbroken run of tokens before it, equally long."""
@@ -83,15 +88,22 @@ class Survey:
         return window if window <= self._longest else None
 
 
-def paged(ops: Operations, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def paged(
+    ops: Operations,
+    heads: Heads,
+    sinks: Tensor | None,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+) -> Tensor:
     """Zeros pad keys and values to one width, and change no score."""
-    size = ops.geometry.layers[layer].size
-    parts = (
-        x if x.shape[2] == size else functional.pad(x, (0, size - x.shape[2]))
-        for x in (queries, keys, values)
-    )
-    qkv = torch.cat([part.to(ops.dtype) for part in parts], dim=1).flatten(1)
-    mixed = ops.at_once(
-        lambda x: ops.attend(ops.rotate_and_store(x, layer, None), layer), qkv, product=False
-    )
-    return mixed.unflatten(1, (-1, size))[..., : values.shape[2]].to(queries.dtype)
+
+    def padded(x: Tensor) -> Tensor:
+        wide = x if x.shape[2] == heads.size else functional.pad(x, (0, heads.size - x.shape[2]))
+        return wide.to(ops.dtype).flatten(1)
+
+    def attend(*parts: Rows) -> Rows:
+        return ops.attend(heads, ops.rotate_and_store(heads, *parts), sinks)
+
+    mixed = ops.at_once(attend, padded(queries), padded(keys), padded(values))
+    return mixed.unflatten(1, (-1, heads.size))[..., : values.shape[2]].to(queries.dtype)

@@ -1,13 +1,17 @@
 """Moves a stock model's linear layers and experts onto our operations."""
 
+import ctypes
+import mmap
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from runtime import formulas
 from runtime.errors import refusal
-from runtime.operations import Operations
+from runtime.geometry import GELU, SILU, Activation
+from runtime.operations import Matrix, Operations, Rows
 
 SMALLEST = 256  # outputs; a narrower layer gains nothing, and routers read their weights directly
 
@@ -17,22 +21,48 @@ def replace_linears(model: Any, ops: Operations) -> None:
     for module in model.modules():
         is_wide = type(module) is torch.nn.Linear and module.out_features >= SMALLEST
         if is_wide and module.weight.dtype == ops.dtype:
-            module.forward = partial(ops.product, ops.matrix(module.weight, module.bias))
+            module.forward = partial(_linear, ops, ops.matrix(module.weight, module.bias))
             if module.weight is not embedding:
                 _release(module.weight)
 
 
+def _linear(ops: Operations, matrix: Matrix, x: Tensor) -> Tensor:
+    flat = ops.at_once(lambda rows: ops.linear(rows, matrix), x.flatten(0, -2))
+    return flat.unflatten(0, x.shape[:-1])
+
+
 def replace_experts(model: Any, ops: Operations) -> None:
+    """Those with an activation that we lack stay as transformers runs them."""
     for module in filter(_is_experts, model.modules()):
-        expected = module(*(trial := _trial_batch(module)))
-        module.forward = _Experts(module, ops)
-        if not (module(*trial) - expected).float().norm() <= 0.1 * expected.float().norm():
-            raise refusal("its experts are not laid out as we expect")
+        if gate := _activation(module):
+            expected = module(*(trial := _trial_batch(module)))
+            module.forward = _Experts(module, ops, gate)
+            if not (module(*trial) - expected).float().norm() <= 0.1 * expected.float().norm():
+                raise refusal("its experts are not laid out as we expect")
+
+
+def _is_experts(module: Any) -> bool:
+    """Whether it follows transformers' common layout for a mixture of gated experts."""
+    has_norm = getattr(module, "has_post_expert_norm", False)
+    return hasattr(module, "is_transposed") and module.has_gate and not has_norm
+
+
+def _activation(module: Any) -> Activation | None:
+    down = module.down_proj  # [experts, outputs, inputs], unless it is transposed
+    size = down.shape[1 if module.is_transposed else 2]
+    probe = torch.logspace(-1, 3, 2 * size, device=down.device) * torch.tensor([[1], [-1]]).to(down)
+    probe = torch.cat([probe, probe.flip(1)])  # Large values show any clamp.
+    gates, values = probe.chunk(2, dim=1)
+    for activation in (SILU, GELU):
+        ours = formulas.activate(gates, activation, values)
+        if torch.allclose(ours, module._apply_gate(probe).float(), rtol=1e-4, atol=1e-4):
+            return activation
+    return None
 
 
 def _trial_batch(module: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Four rows, each sent to the first and the last expert."""
-    down = module.down_proj  # [experts, outputs, inputs], unless it is transposed
+    down = module.down_proj
     width = down.shape[2 if module.is_transposed else 1]
     rows = torch.randn(4, width, generator=torch.Generator().manual_seed(0)).to(down)
     chosen = torch.tensor([[0, len(down) - 1]] * 4, device=down.device)
@@ -41,34 +71,35 @@ def _trial_batch(module: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 def _release(weight: Tensor) -> None:
     """Its type and device stay, since models ask for those. Any other use now raises."""
+    # A weight may be a view of the mapped checkpoint, which other tensors keep resident.
+    start = weight.data_ptr() + -weight.data_ptr() % mmap.PAGESIZE
+    length = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if weight.is_cpu and weight.is_contiguous() and length > 0:
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED
+        )
     weight.data = weight.new_empty(0)
 
 
-def _is_experts(module: Any) -> bool:
-    """Whether it follows transformers' common layout for a mixture of experts."""
-    return hasattr(module, "is_transposed") and not getattr(module, "has_post_expert_norm", False)
-
-
 class _Experts:
-    def __init__(self, module: Any, ops: Operations) -> None:
+    def __init__(self, module: Any, ops: Operations, gate: Activation) -> None:
         self._ops = ops
-        self._count = len(module.down_proj)
-        self._activate = module._apply_gate if module.has_gate else module.act_fn
-        self._up, self._down = (
-            self._layers(module, name)
-            for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
-        )
+        self._up = self._matrix(module, "gate_up_proj", gate)
+        self._down = self._matrix(module, "down_proj", None)
 
-    def _layers(self, module: Any, name: str) -> Any:
-        weights = getattr(module, name)
-        biases = getattr(module, f"{name}_bias") if module.has_bias else None
-        layers = self._ops.experts(weights.mT if module.is_transposed else weights.detach(), biases)
-        _release(weights)
-        return layers
+    def _matrix(self, module: Any, name: str, gate: Activation | None) -> Matrix:
+        stored = getattr(module, name)
+        weight = (stored.mT if module.is_transposed else stored).flatten(0, 1)
+        bias = getattr(module, f"{name}_bias").flatten() if module.has_bias else None
+        matrix = self._ops.matrix(weight, bias, experts=len(stored), gate=gate)
+        _release(stored)
+        return matrix
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return self._ops.at_once(self._mix, hidden_states, top_k_index, top_k_weights)
+
+    def _mix(self, x: Rows, choices: Rows, weights: Rows) -> Rows:
         ops = self._ops
-        routes = ops.route(top_k_index.flatten(), self._count)
-        inner = self._activate(ops.routed(hidden_states, self._up, routes, top_k_index.shape[1]))
-        results = ops.routed(inner, self._down, routes, 1).unflatten(0, top_k_index.shape)
-        return (results * top_k_weights[:, :, None]).sum(dim=1).to(hidden_states.dtype)
+        routes = ops.group(choices, self._up.experts)
+        inner = ops.linear(x, self._up, routes=routes)
+        return ops.combine(ops.linear(inner, self._down, routes=routes), weights, routes)

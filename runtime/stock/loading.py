@@ -6,14 +6,14 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from runtime.checkpoint import Fetch, weight_files
 from runtime.errors import LoadError, one_line, refusal
 from runtime.options import ModelOptions
 from runtime.resources import free_memory
+from runtime.weights.checkpoint import Fetch, weight_files
+from runtime.weights.names import NON_TEXT_MODALITIES
 
 # These are expanded as they load. Their own kernels would be code fetched from the hub.
 DEQUANTIZED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
-OTHER_SENSES = ("vision", "visual", "audio", "multi_modal")
 
 
 def load_stock(
@@ -41,9 +41,7 @@ def load_stock(
         _check_memory(sum(p.numel() for p in outline.parameters()) * dtype.itemsize, device)
         if options.random_weights:
             with device:
-                return _without_other_senses(
-                    outline_loader.from_config(outline_config, **settings).eval()
-                )
+                return _text_only(outline_loader.from_config(outline_config, **settings).eval())
         weight_files(options.folder, fetch)
         model, report = loader.from_pretrained(
             options.folder,
@@ -57,10 +55,10 @@ def load_stock(
     except Exception as error:  # transformers raises many kinds
         raise refusal(f"transformers cannot load it ({one_line(error)})") from error
     if missing := sorted(
-        k for k in report["missing_keys"] if not any(s in k for s in OTHER_SENSES)
+        k for k in report["missing_keys"] if not any(s in k for s in NON_TEXT_MODALITIES)
     ):
         raise LoadError(f"The checkpoint has no tensor {missing[0]}. Check that it is complete.")
-    return _without_other_senses(model)
+    return _text_only(model)
 
 
 def _dequantizing(config: Any) -> dict[str, Any]:
@@ -82,9 +80,9 @@ def _check_memory(needed: int, device: torch.device) -> None:
         )
 
 
-def _without_other_senses(model: Any) -> Any:
+def _text_only(model: Any) -> Any:
     for owner in (model, model.base_model):
         for name, _ in list(owner.named_children()):
-            if any(sense in name for sense in OTHER_SENSES):
+            if any(modality in name for modality in NON_TEXT_MODALITIES):
                 setattr(owner, name, None)
     return model.requires_grad_(False)

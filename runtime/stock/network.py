@@ -1,9 +1,9 @@
 """Runs a stock model on a flat batch. Only its recurrent mixers see one sequence at a time."""
 
+import copy
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import count
 from typing import Any
 
 import torch
@@ -11,18 +11,19 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from runtime.batch import Span, flatten
-from runtime.checkpoint import Fetch
 from runtime.config import max_length
 from runtime.errors import LoadError, one_line, refusal
+from runtime.formulas import attention
+from runtime.geometry import Geometry, Heads, Routing
 from runtime.network import Network
-from runtime.operations import Geometry, Heads, Operations
+from runtime.operations import Operations
 from runtime.options import ModelOptions
-from runtime.reference import TorchOperations, attention
-from runtime.state import State
+from runtime.reference import TorchOperations
 from runtime.stock import attention as hook
 from runtime.stock.linears import replace_experts, replace_linears
 from runtime.stock.loading import load_stock
 from runtime.stock.norms import replace_norms
+from runtime.weights.checkpoint import Fetch
 
 MIXERS = ("ShortConv", "ShortConvolution", "GatedDeltaNet", "Mamba2Mixer", "InklingAttention")
 CACHE_KEYWORDS = ("cache", "cache_params", "past_key_values")
@@ -42,7 +43,11 @@ class StockNetwork(Network):
         self._model = load_stock(config, options, dtype, device, fetch)
         self._config = self._model.config.get_text_config(decoder=True)
         self._device = device
-        self._parts: list[tuple[slice, State]] = []  # each sequence's rows, while a batch runs
+        self._parts: list[
+            tuple[slice, int]
+        ] = []  # each sequence's rows and slot, while a batch runs
+        self._states: dict[int, Any] = {}  # transformers' own caches, by slot
+        self._recurrent = False
         self._probe = torch.arange(3, 3 + PROBE_TOKENS, device=device) % self._config.vocab_size
         survey = hook.Survey(max_length(config))
         try:
@@ -57,8 +62,8 @@ class StockNetwork(Network):
             raise refusal(f"it does not run on our attention ({one_line(error)})") from error
         if not survey.layers:
             raise refusal("it does not use transformers' attention interface")
-        epsilon = getattr(self._config, "rms_norm_eps", 0.0)
-        self.geometry = Geometry(tuple(survey.layers), torch.empty(0), norm_epsilon=epsilon)
+        self.geometry = Geometry(tuple(survey.layers), routing=_routing(self._model, self._config))
+        self._sinks = survey.sinks
         self.vocab_size = self._expected.shape[1]
         self.head_parameters = self._model.get_input_embeddings().weight.numel()
         self.row_parameters = _active_parameters(self._model, self._config) - self.head_parameters
@@ -66,19 +71,30 @@ class StockNetwork(Network):
         for mixer in self._model.modules():
             if type(mixer).__name__.endswith(MIXERS):
                 mixer.forward = partial(self._by_sequence, mixer.forward, _cache_keyword(mixer))
-                self.recurrent = True
-        if not self.paged and not self.recurrent:
+                self._recurrent = True
+        if not self.paged and not self._recurrent:
             raise refusal("its attention adds a bias by position")
 
     def weight_bytes(self, ops: Operations) -> int:
         return 0  # transformers has loaded them
 
+    def slot_bytes(self, ops: Operations) -> int:
+        """It is known once `load` has run a sequence."""
+        layers = getattr(self._states.get(0), "layers", ())
+        held = [value for layer in layers for value in vars(layer).values()]
+        held += [item for value in held if isinstance(value, dict) for item in value.values()]
+        return sum(value.nbytes for value in held if isinstance(value, Tensor))
+
+    def copy_state(self, source: int, target: int) -> None:
+        self._states[target] = copy.deepcopy(self._states[source])
+
     def load(self, ops: Operations) -> None:
         self._ops = ops
+        self._sinks = [None if sinks is None else ops.vector(sinks) for sinks in self._sinks]
         if ops.device.type == "cpu" or ops.int8:
             replace_linears(self._model, ops)
         if ops.device.type == "cuda":
-            replace_norms(self._model, ops)
+            replace_norms(self._model, ops, getattr(self._config, "rms_norm_eps", 0.0))
         replace_experts(self._model, ops)
         ops.allocate_cache(2)
         try:
@@ -95,7 +111,7 @@ class StockNetwork(Network):
 
     def runner(self) -> Callable[[Sequence[Span]], Tensor]:
         ops = self._ops
-        if self.recurrent or not isinstance(ops, TorchOperations):
+        if self._recurrent or not isinstance(ops, TorchOperations):
             return self._forward
         # Here a pass is a function of the batch's tensors alone, so a GPU can replay it.
         run = ops.runner(
@@ -126,11 +142,10 @@ class StockNetwork(Network):
     def _batched(self) -> Tensor:
         """In chunks of three, each after a chunk of another sequence."""
         tokens, rows = self._probe.tolist(), []
-        own, other = State(), State()
         for start in range(0, PROBE_TOKENS, 3):
-            neighbour = Span(tokens[::-1][start : start + 3], start, [0], 0, other)
+            neighbour = Span(tokens[::-1][start : start + 3], start, [0], 0, state=0)
             rows.append(
-                self._forward([neighbour, Span(tokens[start : start + 3], start, [1], 3, own)])
+                self._forward([neighbour, Span(tokens[start : start + 3], start, [1], 3, state=1)])
             )
         return torch.cat(rows)
 
@@ -138,12 +153,15 @@ class StockNetwork(Network):
         batch = flatten(spans)
         self._ops.begin(batch)
         self._parts = [(rows, spans[index].state) for index, rows in batch.rows_by_span()]
+        for span in spans:
+            if self._recurrent and not span.start:
+                self._states[span.state] = DynamicCache(config=self._config)
         arrays = batch.tokens, batch.positions, batch.outputs
         return self._logits(*(torch.from_numpy(array).to(self._device) for array in arrays)).float()
 
     def _logits(self, tokens: Tensor, positions: Tensor, outputs: Tensor) -> Tensor:
-        layers = count()
-        hook.current.set(lambda q, k, v, _: hook.paged(self._ops, next(layers), q, k, v))
+        layers = zip(self.geometry.attention, self._sinks, strict=True)
+        hook.current.set(lambda q, k, v, _: hook.paged(self._ops, *next(layers), q, k, v))
         result = self._model(
             tokens[None].long(),
             position_ids=positions[None].long(),
@@ -163,9 +181,8 @@ class StockNetwork(Network):
         masks = {name: None for name in named if name.endswith("mask")}
         restore = hook.current.set(self._unpaged)
         try:
-            for rows, state in parts:
-                state.cache = state.cache or DynamicCache(config=self._config)
-                results.append(forward(hidden[:, rows], **masks, **{keyword: state.cache}))
+            for rows, slot in parts:
+                results.append(forward(hidden[:, rows], **masks, **{keyword: self._states[slot]}))
         finally:
             self._parts = parts
             hook.current.reset(restore)
@@ -178,14 +195,22 @@ class StockNetwork(Network):
     ) -> Tensor:
         """Within a mixer, transformers' own cache supplies the earlier keys and values."""
         _, kv_heads, size = keys.shape
-        heads = Heads(queries.shape[1], kv_heads, size, asked["scaling"], asked["sliding_window"])
-        return attention(queries, keys, values, heads, asked["position_bias"][0])
+        heads = Heads(
+            queries.shape[1], kv_heads, size, size, asked["scaling"], window=asked["sliding_window"]
+        )
+        return attention(queries, keys, values, heads, bias=asked["position_bias"][0])
 
 
 def _cache_keyword(mixer: Any) -> str:
     return next(
         name for name in inspect.signature(mixer.forward).parameters if name in CACHE_KEYWORDS
     )
+
+
+def _routing(model: Any, config: Any) -> Routing | None:
+    stacks = (p for name, p in model.named_parameters() if p.dim() == 3 and "experts" in name)
+    chosen = getattr(config, "num_experts_per_tok", None) or 1
+    return next((Routing(len(stack), chosen) for stack in stacks), None)
 
 
 def _active_parameters(model: Any, config: Any) -> int:

@@ -1,9 +1,11 @@
 """Compiles, for a GPU that need not be here, each kernel that real shapes launch.
 
-Prints each one's name and shared memory.
+Prints each one's name and shared memory. Its arguments are a compute capability, and that GPU's
+shared memory in KiB.
 """
 
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -13,45 +15,91 @@ from triton.runtime.jit import JITFunction
 
 from logits import kernel
 from logits.settings import Sampling
-from runtime.architecture import Architecture
-from runtime.batch import Span
-from runtime.checkpoint import RandomWeights
+from runtime.batch import Span, flatten
 from runtime.cuda.operations import CudaOperations
-from runtime.decoder import FusedNetwork
-from runtime.operations import Geometry, Heads, Precision
+from runtime.geometry import GELU, SILU, Convolution, Geometry, Heads, Recurrence, Rope, Routing
+from runtime.operations import HeadNorms, Precision
+
+CPU = torch.device("cpu")
+ROPE = Rope((1.0,) * 32)
+ATTENTION = {
+    "llama": Heads(32, 8, 128, 128, 0.1, ROPE),
+    "qwen3.5, with every option": Heads(16, 2, 256, 256, 0.1, ROPE, 4096, 50.0, sinks=True),
+    "gemma 4": Heads(32, 4, 512, 512, 1.0, ROPE),
+    "deepseek": Heads(128, 128, 192, 128, 0.1, ROPE),
+}
+DELTA_NET = Recurrence(32, 16, 128, 128, delta_rule=True)
+MAMBA = Recurrence(64, 8, 128, 64, delta_rule=False)
+CONVOLUTION = Convolution(8192, 4, SILU, 64)
+ROUTING = Routing(256, 8, sigmoid=True, groups=8, chosen_groups=4)
+
+
+def operations(geometry, dtype, int8=False):
+    ops = CudaOperations(geometry, Precision(dtype, int8), CPU)
+    ops._tuning.shared_memory = int(sys.argv[2]) << 10
+    ops.allocate_cache(10, 1)
+    return ops
+
+
+def begin(ops, rows):
+    ops.begin(flatten([Span([0] * rows, 0, range(10), 1)]))
+    return lambda width: torch.zeros(rows, width, dtype=ops.dtype)
+
+
+def attention(heads, dtype):
+    ops, common = operations(Geometry((heads,)), dtype), heads.size - heads.value_size
+    for rows in (1, 70, 300):
+        zeros = begin(ops, rows)
+        queries = ops.rotate_and_store(
+            heads,
+            zeros(heads.queries * heads.size),
+            zeros(heads.kv * heads.value_size),
+            zeros(heads.kv * heads.value_size),
+            norms=None if common else HeadNorms(torch.zeros(3, heads.size), 1e-6),
+            common_key=zeros(common) if common else None,
+        )
+        ops.attend(heads, queries, torch.zeros(heads.queries) if heads.sinks else None)
+
+
+def products(dtype, int8):
+    ops = operations(Geometry((ATTENTION["llama"],)), dtype, int8)
+    dense = ops.matrix(torch.zeros(512, 512), gate=SILU)
+    experts = ops.matrix(torch.zeros(4 * 64, 512), experts=4, gate=GELU)
+    router = ops.matrix(torch.zeros(256, 512), exact=True)
+    for rows in (1, 70, 300):
+        x = begin(ops, rows)(512)
+        ops.linear(ops.norm(x, torch.zeros(512), 1e-6), dense)
+        _, weights = ops.choose(x, router, ROUTING, torch.zeros(2, 256))
+        routes = ops.group(torch.zeros(rows, 1, dtype=torch.int32), 4)
+        ops.combine(ops.linear(x, experts, routes=routes), weights, routes)
+
+
+def recurrences(dtype):
+    geometry = Geometry((replace(ATTENTION["llama"]),), (CONVOLUTION,), (DELTA_NET, MAMBA))
+    ops = operations(geometry, dtype)
+    zeros = begin(ops, 70)
+    ops.convolve(zeros(8192 + 64), CONVOLUTION, torch.zeros(5, 8192))
+    for recurrence in geometry.recurrences:
+        ops.recur(zeros(sum(recurrence.widths)), recurrence, torch.zeros(3, recurrence.heads))
 
 
 def main():
-    target, cpu, launch = (
-        GPUTarget("cuda", int(sys.argv[1]), 32),
-        torch.device("cpu"),
-        JITFunction.run,
-    )
+    target, launch = GPUTarget("cuda", int(sys.argv[1]), 32), JITFunction.run
     driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0}
     triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target, **driver))
 
     def compile_only(function, *given, warmup, **named):
         compiled = launch(function, *given, warmup=True, **named)
         assert compiled.asm["cubin"]
-        print(function.__name__, compiled.metadata.shared)
+        print(function.__name__, compiled.metadata.shared, flush=True)
 
     JITFunction.run = compile_only
-    for heads, rotated, int8 in (
-        (Heads(32, 8, 128, 128**-0.5), True, False),
-        (Heads(8, 4, 256, 0.06, 4096, 50.0, torch.zeros(8)), False, True),
-    ):
-        geometry = Geometry((heads,), torch.ones(heads.size // 2 * rotated), norm_epsilon=1e-6)
-        network = FusedNetwork(
-            Architecture(geometry, 256, 512, 512, head_norms=rotated), RandomWeights(cpu)
-        )
-        network.load(ops := CudaOperations(geometry, Precision(torch.bfloat16, int8), cpu))
-        ops.allocate_cache(10)
-        if target.arch == 90:
-            ops._tuning.shared_memory = 227 << 10
-        for rows in (1, 70, 300):
-            network.runner()([Span([0] * rows, 0, range(10), 1)])
-            experts, choices = ops.experts(torch.zeros(4, 64, 512), None), torch.zeros(rows).long()
-            ops.routed(torch.zeros(rows, 512).bfloat16(), experts, ops.route(choices, 4), 1)
+    dtype = torch.bfloat16 if target.arch >= 80 else torch.float16
+    for heads in ATTENTION.values():
+        attention(heads, dtype)
+    for int8 in (False, True):
+        products(dtype, int8)
+    recurrences(dtype)
     kernel.sample(torch.zeros(1, 150_000), [Sampling(1)], [0.5])
 
 

@@ -9,42 +9,48 @@ import torch
 
 pytest.importorskip("triton")
 
-from runtime.architecture import Architecture, read_architecture
 from runtime.batch import Span, flatten
-from runtime.checkpoint import RandomWeights, StoredWeights
 from runtime.cuda.operations import CudaOperations
-from runtime.decoder import FusedNetwork
+from runtime.decoder import TunedNetwork
+from runtime.families import describe
+from runtime.geometry import GELU, SILU, Convolution, Geometry, Heads, Recurrence, Rope, Routing
 from runtime.model import Model
-from runtime.operations import Geometry, Heads, Precision
+from runtime.operations import Precision
 from runtime.options import ModelOptions
 from runtime.reference import TorchOperations
 from runtime.selfcheck import disagreement
 from runtime.stock.norms import replace_norms
+from runtime.weights.checkpoint import StoredWeights
 from tests import families
 from tests.gpu import DEVICE, GPU, needs_gpu
 
 FLOAT32 = Precision(torch.float32)
 
 
-def attended(ops, spans, qkv):
+PLAIN = Heads(2, 1, 16, 16, 0.25)
+# Compute capabilities, with the KiB of shared memory that one block may have on each.
+GPUS = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+
+
+def attended(ops, heads, spans, qkv):
     ops.begin(flatten(spans))
-    return ops.attend(ops.rotate_and_store(qkv.clone(), 0, None), 0)
+    sinks = torch.tensor([-1.0, 0.0, 2.0, 5.0], device=DEVICE) if heads.sinks else None
+    return ops.attend(heads, ops.rotate_and_store(heads, *qkv), sinks)
 
 
 @pytest.mark.parametrize(
     "heads",
     [
-        Heads(2, 2, 16, 0.25),
-        Heads(6, 2, 24, 0.2, window=40),
-        Heads(5, 1, 32, 0.3, softcap=2.0),
-        Heads(4, 2, 16, 0.25, window=70, sinks=torch.tensor([-1.0, 0.0, 2.0, 5.0], device=DEVICE)),
+        Heads(2, 2, 16, 16, 0.25),
+        Heads(6, 2, 24, 12, 0.2, Rope((1.0, 0.3, 0.01)), window=40),
+        Heads(5, 1, 32, 32, 0.3, Rope((0.5,) * 16, 1.1), softcap=2.0),
+        Heads(4, 2, 16, 16, 0.25, window=70, sinks=True),
     ],
     ids=["plain", "grouped and windowed", "softcap", "sinks"],
 )
-@pytest.mark.parametrize("rotated", [False, True])
-def test_attention_matches_the_reference_on_mixed_batches(heads, rotated):
+def test_attention_matches_the_reference_on_mixed_batches(heads):
     torch.manual_seed(0)
-    geometry = Geometry((heads,), torch.rand(heads.size // 2 * rotated))
+    geometry = Geometry((heads,))
     both = [kind(geometry, FLOAT32, DEVICE) for kind in (CudaOperations, TorchOperations)]
     for ops in both:
         ops.allocate_cache(16)
@@ -61,112 +67,147 @@ def test_attention_matches_the_reference_on_mixed_batches(heads, rotated):
         ],
     ):
         rows = sum(len(span.tokens) for span in spans)
-        qkv = torch.randn(rows, (heads.queries + 2 * heads.kv) * heads.size, device=DEVICE)
-        torch.testing.assert_close(
-            *(attended(ops, spans, qkv) for ops in both), atol=1e-4, rtol=1e-4
-        )
+        widths = [heads.queries * heads.size, heads.kv * heads.size, heads.kv * heads.value_size]
+        qkv = torch.randn(rows, sum(widths), device=DEVICE).split(widths, dim=1)
+        ours, expected = (attended(ops, heads, spans, qkv) for ops in both)
+        torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "llama/odd sizes", "llama/biases"])
-def test_decoder_matches_transformers_with_and_without_padding(name, tmp_path):
+# Between them, these have every kind of layer. A GPU runs all the families, further down.
+KINDS = [
+    "llama/odd sizes",
+    "ministral3",
+    "gemma4_text",
+    "gemma4_text/experts",
+    "gpt_oss",
+    "minimax_m2",
+    "deepseek_v3",
+    "lfm2",
+    "qwen3_5_moe_text",
+    "granitemoehybrid",
+    "nemotron_h/latent",
+]
+
+
+@pytest.mark.parametrize("name", families.TUNED if os.environ.get("EVERY_KERNEL") else KINDS)
+def test_decoder_matches_transformers_with_padding_and_a_rejected_draft(name, tmp_path):
     config = families.make_config(name)
-    reference = families.save_random(config, tmp_path)
-    network = FusedNetwork(read_architecture(config), StoredWeights(tmp_path, lambda _: None))
+    reference, weights = families.save_random(config, tmp_path), StoredWeights(tmp_path)
+    network = TunedNetwork(describe(config, weights), weights, config.tie_word_embeddings)
     ops = CudaOperations(network.geometry, FLOAT32, DEVICE)
     network.load(ops)
-    ops.allocate_cache(4)
+    ops.allocate_cache(4, slots=3)
+    memory = ops.cache, ops.rings, ops.states
+    for part in memory:
+        part.fill_(torch.nan)
     run = network.runner()
-    first, second = families.random_tokens(44, 1), families.random_tokens(3, 2)
-    assert len(run([Span(first[:39], 0, [0, 3], 0)])) == 0
-    before = ops.cache[0].clone()
-    mixed = run([Span(second, 0, [2], 2), Span(first[39:41], 39, [0, 3], 1)]).cpu().clone()
-    last = run([Span(first[41:], 41, [0, 3], 3)]).cpu()
-    assert torch.equal(ops.cache[0], before), "a padding row wrote to the cache"
+    first, second = families.random_tokens(10, 1), families.random_tokens(2, 2)
+    assert len(run([Span(first[:4], 0, [3], 0, state=2, revocable=1)])) == 0
+    guessing = Span([*first[4:6], 9], 4, [3], 2, state=2, replayed=1, revocable=3)
+    mixed = run([Span(second, 0, [2], 2, state=1), guessing]).cpu().clone()
+    last = run([Span(first[6:9], 6, [3], 3, state=2, replayed=2)]).cpu()
+    assert all(part[0].isnan().all() for part in memory), "a padding row wrote to the cache"
     expected = [families.expected_logits(reference, text) for text in (first, second)]
-    wanted = torch.cat([expected[1][1:], expected[0][40:]])
-    assert families.relative_errors(torch.cat([mixed, last]), wanted).max() < 2e-4
+    wanted = torch.cat([expected[1], expected[0][5:9]])
+    assert families.relative_errors(torch.cat([mixed[:3], last]), wanted).max() < 2e-4
 
 
-@pytest.mark.parametrize("rows", [3, 40])
-def test_int8_linear_matches_the_reference(rows):
-    architecture = Architecture(
-        Geometry((Heads(2, 1, 16, 0.25),), torch.rand(8)), 70, 40, 300, mlp_bias=True
-    )
-    results = []
-    for kind in (CudaOperations, TorchOperations):
-        network = FusedNetwork(architecture, RandomWeights(DEVICE))
-        network.load(
-            ops := kind(architecture.geometry, Precision(torch.float32, int8=True), DEVICE)
-        )
-        ops.allocate_cache(2)
-        results.append(network.runner()([Span(range(rows), 0, [0, 1], 2)]))
-    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+@pytest.mark.parametrize("delta_rule", [False, True])
+def test_states_match_the_reference_where_their_rings_wrap(delta_rule):
+    torch.manual_seed(0)
+    recurrence = Recurrence(2, 1, 6, 5, delta_rule)
+    convolution = Convolution(sum(recurrence.widths[:3]), 4, SILU, recurrence.widths[3])
+    geometry = Geometry((PLAIN,), (convolution,), (recurrence,))
+    both = [kind(geometry, FLOAT32, DEVICE) for kind in (CudaOperations, TorchOperations)]
+    filters, parameters = torch.randn(5, 22, device=DEVICE), -torch.rand(3, 2, device=DEVICE)
+    for ops in both:
+        ops.allocate_cache(2, slots=1)
+    for start, rows, replayed, revocable in (
+        (0, 20, 0, 12),
+        (9, 3, 1, 3),
+        (12, 7, 3, 0),
+        (19, 1, 0, 1),
+    ):
+        x, results = torch.randn(rows, sum(recurrence.widths), device=DEVICE), []
+        for ops in both:
+            ops.begin(flatten([Span([0] * rows, start, [0], 0, 0, replayed, revocable)]))
+            results.append(ops.recur(ops.convolve(x, convolution, filters), recurrence, parameters))
+        torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("int8", [False, True])
-@pytest.mark.parametrize("rows", [2, 9, 100])
-def test_experts_match_the_reference(rows, int8):
+@pytest.mark.parametrize("rows", [3, 40])
+@pytest.mark.parametrize("routed", [False, True])
+def test_products_match_the_reference(routed, rows, int8):
     torch.manual_seed(0)
-    weights, biases, x = (torch.randn(s, device=DEVICE) for s in [(5, 24, 40), (5, 40), (rows, 24)])
+    count = 5 if routed else 1
+    shapes = (count * 40, 300), (count * 40,), (rows, 300)
+    weight, bias, x = (torch.randn(shape, device=DEVICE) / 4 for shape in shapes)
     choices = torch.tensor([[3, n % 3] for n in range(rows)], device=DEVICE)  # 3 is busy, 4 idle
-    geometry, results = Geometry((Heads(2, 1, 16, 0.25),), torch.rand(8)), []
+    results = []
     for kind in (CudaOperations, TorchOperations):
-        ops = kind(geometry, Precision(torch.float32, int8), DEVICE)
-        results.append(
-            ops.routed(x, ops.experts(weights.mT, biases), ops.route(choices.flatten(), 5), 2)
-        )
+        ops = kind(Geometry((PLAIN,)), Precision(torch.float32, int8), DEVICE)
+        matrix = ops.matrix(weight, bias, experts=count, gate=GELU)
+        routes = ops.group(choices, count) if routed else None
+        results.append(ops.linear(x, matrix, scale=0.5, routes=routes))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("name", "epsilon"), [("qwen3_moe", 1), ("gemma3_text", 1), ("gpt_oss", 9)]
-)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_row_of_nan_still_chooses_distinct_experts():
+    ops, routing = (
+        CudaOperations(Geometry((PLAIN,)), FLOAT32, DEVICE),
+        Routing(6, 3, groups=3, chosen_groups=2),
+    )
+    x, parameters = torch.full((1, 16), torch.nan, device=DEVICE), torch.ones(2, 6, device=DEVICE)
+    choices, _ = ops.choose(x, ops.matrix(torch.ones(6, 16)), routing, parameters)
+    assert len(set(choices[0].tolist()) & set(range(6))) == 3
+
+
+@pytest.mark.parametrize(("name", "epsilon"), [("olmo3", 1), ("gemma2", 1), ("seed_oss", 9)])
 def test_a_stock_norm_is_replaced_only_by_its_equal(name, epsilon, tmp_path):
     model = families.save_random(families.make_config(name), tmp_path).to(DEVICE)
     norm, x = model.model.norm, torch.randn(1, 3, model.config.hidden_size, device=DEVICE) / 100
-    geometry = Geometry(
-        (Heads(2, 1, 16, 1),), torch.rand(8), 1, model.config.rms_norm_eps * epsilon
-    )
+    ops = CudaOperations(Geometry((PLAIN,)), FLOAT32, DEVICE)
     with torch.no_grad():
         expected = norm(x)
-        replace_norms(norm, CudaOperations(geometry, FLOAT32, DEVICE))
+        replace_norms(norm, ops, model.config.rms_norm_eps * epsilon)
         torch.testing.assert_close(norm(x), expected)
     assert ("forward" in vars(norm)) == (epsilon == 1)
 
 
 def test_the_check_at_start_passes_in_half_precision():
-    geometry = Geometry((Heads(2, 1, 16, 0.25, window=4096),), torch.rand(8))
+    geometry = Geometry((Heads(2, 1, 16, 16, 0.25, Rope((0.1,) * 8), window=4096),))
     precision = Precision(
         torch.bfloat16 if GPU else torch.float16
-    )  # the interpreter has no bfloat16
-    assert disagreement(lambda own: CudaOperations(own, precision, DEVICE), geometry, True) is None
-
-
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    command = [sys.executable, "-m", "tests.gpu.compile_for", str(capability)]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
-    shared = {line.split()[0]: int(line.split()[1]) for line in sorted(result.stdout.splitlines())}
-    assert set(shared) == {
-        "norm",
-        "gate",
-        "rotate_and_store",
-        "product",
-        "route",
-        "attend",
-        "combine",
-        "_sample",
-    }
+    )  # The interpreter has no bfloat16.
     assert (
-        max(int(line.split()[1]) for line in result.stdout.splitlines())
-        <= {80: 99, 90: 227}[capability] * 1024
+        disagreement(lambda own: CudaOperations(own, precision, DEVICE), geometry, DEVICE) is None
     )
 
 
+@pytest.mark.parametrize("capability", GPUS if os.environ.get("EVERY_KERNEL") else [75, 90])
+def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    command = [
+        sys.executable,
+        "-m",
+        "tests.gpu.compile_for",
+        str(capability),
+        str(GPUS[capability]),
+    ]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    compiled = [line.split() for line in result.stdout.splitlines()]
+    assert {name for name, _ in compiled} == set(
+        "norm pointwise rotate_and_store attend combine product choose group weighted_sum "
+        "convolve remember recur _sample".split()
+    )
+    assert not [(name, size) for name, size in compiled if int(size) > GPUS[capability] << 10]
+
+
 @needs_gpu
-@pytest.mark.parametrize("name", [*families.FUSED, *families.STOCK, *families.RECURRENT])
+@pytest.mark.parametrize("name", families.FAMILIES)
 def test_each_family_on_the_gpu(name, tmp_path, caplog):
     reference = families.save_random(families.make_config(name), tmp_path)
     model = Model(ModelOptions(tmp_path, "cuda", kv_cache_memory=64 << 20))
@@ -181,7 +222,7 @@ def test_each_family_on_the_gpu(name, tmp_path, caplog):
 @needs_gpu
 @pytest.mark.parametrize(
     ("name", "int8"),
-    [(name, False) for name in (*families.FUSED, *families.STOCK)]
+    [(name, False) for name in families.FAMILIES if name not in families.STOCK_RECURRENT]
     + [("qwen3", True), ("qwen3_moe", True)],
 )
 def test_each_family_replays_graphs_in_bfloat16(name, int8, tmp_path, caplog):
@@ -191,15 +232,17 @@ def test_each_family_replays_graphs_in_bfloat16(name, int8, tmp_path, caplog):
     for ours, text in zip(families.paged_logits(model, texts, [41, 1, 1, 2]), texts, strict=True):
         errors = families.relative_errors(ours, families.expected_logits(reference, text))
         assert errors.median() < (0.1 if int8 else 0.06)
+    assert model.has_graphs
     assert not [record for record in caplog.records if record.name == "reins"]
 
 
 @needs_gpu
-def test_the_engine_says_on_the_gpu_what_transformers_does(tmp_path):
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_moe_text"])
+def test_the_engine_says_on_the_gpu_what_transformers_does(name, tmp_path):
     pytest.importorskip("llguidance")
     from tests.test_engine import Engine, assert_matches, make, request, run, varied_requests
 
-    reference, model, plain = make(tmp_path, device="cuda", drafting=False)
+    reference, model, plain = make(tmp_path, name, device="cuda", drafting=False)
     shared = families.random_tokens(200, 0)
 
     def requests():

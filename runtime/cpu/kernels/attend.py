@@ -1,11 +1,14 @@
-"""Paged attention, over the layout that `store` describes."""
+"""Paged attention, over the layout that `rotate` describes."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from runtime.batch import PAGE_SIZE
-from runtime.cpu.instructions import Context, Instruction
+from runtime.cpu.activations import tanh
+from runtime.cpu.instructions import Address, Context
+from runtime.cpu.kernels.rotate import Pages, head_cache
 from runtime.cpu.machine import FLOAT, Pointer, kernel, pointer
-from runtime.cpu.store import head_cache
 from runtime.cpu.target import LANES, PANEL, TILE_ROWS
 from runtime.cpu.tiles import Grid, multiply, steps_per_lane
 from runtime.cpu.vectors import (
@@ -18,8 +21,8 @@ from runtime.cpu.vectors import (
     splat,
     store,
     store_one,
-    tanh,
 )
+from runtime.cpu.views import View
 
 # Softmax is updated once a block. Blocks lie at fixed positions, so a row's result is the same
 # however its sequence was cut into steps, and whatever else is in the batch.
@@ -29,26 +32,38 @@ TASK_QUERIES = 4 * TILE_ROWS
 LOWEST = np.float32(-1e30)
 
 
+class Arguments(NamedTuple):
+    queries: Address
+    target: View
+    pages: Pages
+    sinks: Address
+    window: int
+    scale: float
+    softcap: float
+
+
 def scratch_size(group: int, padded_head: int) -> int:
     return max(TASK_QUERIES, group) * (SCORE_STRIDE + padded_head + LANES)
 
 
 @kernel
-def _task_rows(op: Instruction, context: Context) -> int:
+def _task_rows(op: Arguments, context: Context) -> int:
     """As many rows as fill a task, but few enough that every thread has work."""
-    parts = -(-2 * context.threads // op.kv_heads)
-    return int(max(1, min(TASK_QUERIES // op.group, -(-context.rows // parts))))
+    parts = -(-2 * context.threads // op.pages.kv_heads)
+    return int(max(1, min(TASK_QUERIES // op.pages.group, -(-context.rows // parts))))
 
 
 @kernel
-def count_tasks(op: Instruction, context: Context) -> int:
-    return int(op.kv_heads * -(-context.rows // _task_rows(op, context)))
+def count_tasks(op: Arguments, context: Context) -> int:
+    return int(op.pages.kv_heads * -(-context.rows // _task_rows(op, context)))
 
 
 @kernel
-def _soften(op: Instruction, scores: Pointer, weights: Pointer, count: int, state: Pointer) -> None:
+def _update_online_softmax(
+    op: Arguments, scores: Pointer, weights: Pointer, count: int, state: Pointer
+) -> None:
     """One query's online softmax. `state` is its sums of values, its top score and its total."""
-    width, scale = op.width, np.float32(op.scale * LOG2_E)
+    width, scale = op.pages.padded_values, np.float32(op.scale * LOG2_E)
     tops = splat(state[width])
     for at in range(0, count, PANEL):
         tops = maximum(tops, maximum(load(scores + at), load(scores + (at + LANES))))
@@ -68,7 +83,7 @@ def _soften(op: Instruction, scores: Pointer, weights: Pointer, count: int, stat
 
 
 @kernel
-def _restrict(op: Instruction, scores: Pointer, count: int, end: int) -> None:
+def _restrict(op: Arguments, scores: Pointer, count: int, end: int) -> None:
     """Caps one query's scores, and hides the keys from `end` on and those before its window."""
     if op.softcap:
         cap = splat(op.softcap / op.scale)
@@ -82,7 +97,7 @@ def _restrict(op: Instruction, scores: Pointer, count: int, end: int) -> None:
 
 @kernel
 def _attend_block(
-    op: Instruction,
+    op: Arguments,
     context: Context,
     head: int,
     rows: tuple[int, int],
@@ -91,17 +106,17 @@ def _attend_block(
     scratch: Pointer,
 ) -> None:
     """Adds one block of keys to the states of rows that all read the same pages in it."""
-    batch, size, group = context.batch, op.head_size, op.group
+    batch, size, group = context.batch, op.pages.size, op.pages.group
     first, last = rows
     count = (last - first) * group
     table = batch.page_tables[batch.spans[last - 1]]
     length = min(BLOCK, batch.positions[last - 1] + 1 - block)
     pages, first_page = -(-length // PAGE_SIZE), block // PAGE_SIZE
-    queries = pointer(op.source, context.operand) + (head * context.rows + first) * group * size
+    queries = pointer(op.queries, context.operand) + (head * context.rows + first) * group * size
     weights = pointer(scratch, context.operand)  # each row takes the place of its scores
     stride = SCORE_STRIDE * steps_per_lane(context.operand)
     for page in range(pages):
-        keys = head_cache(op, context, table[first_page + page], head)
+        keys = head_cache(op.pages, context, table[first_page + page], head)
         scores, panels = Grid(scratch + page * PAGE_SIZE, SCORE_STRIDE), Grid(keys, PANEL * size)
         values = keys + PAGE_SIZE * size
         multiply(
@@ -111,21 +126,25 @@ def _attend_block(
         own, end = query * SCORE_STRIDE, batch.positions[first + query // group] + 1 - block
         _restrict(op, scratch + own, pages * PAGE_SIZE, end)
         state = states.start + query * states.stride
-        _soften(op, scratch + own, weights + query * stride, pages * PAGE_SIZE, state)
+        _update_online_softmax(
+            op, scratch + own, weights + query * stride, pages * PAGE_SIZE, state
+        )
     for page in range(pages):
-        values = head_cache(op, context, table[first_page + page], head) + PAGE_SIZE * size
+        values = head_cache(op.pages, context, table[first_page + page], head) + PAGE_SIZE * size
         later = table[min(first_page + page + BLOCK // PAGE_SIZE, len(table) - 1)]
         depth = min(PAGE_SIZE, (length - page * PAGE_SIZE + 1) // 2 * 2)
         left, right = (
             Grid(weights + page * PAGE_SIZE, stride),
             Grid(values, PANEL * PAGE_SIZE),
         )
-        following = head_cache(op, context, later, head)
-        multiply(left, count, right, op.width // PANEL, depth, states, True, following)
+        following = head_cache(op.pages, context, later, head)
+        multiply(
+            left, count, right, op.pages.padded_values // PANEL, depth, states, True, following
+        )
 
 
 @kernel
-def _reads_block(op: Instruction, context: Context, row: int, block: int) -> bool:
+def _reads_block(op: Arguments, context: Context, row: int, block: int) -> bool:
     position = context.batch.positions[row]
     return bool(block <= position < block + BLOCK - 1 + op.window)
 
@@ -143,10 +162,10 @@ def _same_pages(context: Context, row: int, block: int) -> bool:
 
 
 @kernel
-def attend(op: Instruction, context: Context, task: int, scratch: Pointer) -> None:
+def run_task(op: Arguments, context: Context, task: int, scratch: Pointer) -> None:
     """One kv head, for some neighbouring rows."""
-    size, width, group = op.head_size, op.width, op.group
-    head, part = divmod(task, count_tasks(op, context) // op.kv_heads)
+    size, width, group = op.pages.value_size, op.pages.padded_values, op.pages.group
+    head, part = divmod(task, count_tasks(op, context) // op.pages.kv_heads)
     first = part * _task_rows(op, context)
     last = min(first + _task_rows(op, context), context.rows)
     count = (last - first) * group
@@ -156,8 +175,8 @@ def attend(op: Instruction, context: Context, task: int, scratch: Pointer) -> No
         for at in range(width):
             state[at] = 0
         state[width], state[width + 1] = LOWEST, 0
-        if op.bias:  # a sink is a first key whose value is zero
-            sink = pointer(op.bias, FLOAT)[head * group + query % group]
+        if op.sinks:  # a sink is a first key whose value is zero
+            sink = pointer(op.sinks, FLOAT)[head * group + query % group]
             state[width], state[width + 1] = sink / op.scale, 1
     longest = 0
     for row in range(first, last):
@@ -178,7 +197,7 @@ def attend(op: Instruction, context: Context, task: int, scratch: Pointer) -> No
             row = end
     for query in range(count):
         state = states.start + query * states.stride
-        offset = (first + query // group) * op.target_stride + (head * group + query % group) * size
-        target, share = pointer(op.target, context.operand) + offset, 1 / state[width + 1]
+        offset = (first + query // group) * op.target.stride + (head * group + query % group) * size
+        target, share = pointer(op.target.address, context.operand) + offset, 1 / state[width + 1]
         for at in range(size):
             store_one(target + at, state[at] * np.float32(share))

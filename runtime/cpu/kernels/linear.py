@@ -1,0 +1,107 @@
+"""Linear layers. A task is a few panels of the weight, for every row or for one expert's."""
+
+from typing import NamedTuple
+
+from runtime.cpu.activations import activate
+from runtime.cpu.instructions import Address, Context
+from runtime.cpu.kernels.group import active_experts, expert_rows
+from runtime.cpu.machine import (
+    BYTE,
+    FLOAT,
+    SHORT,
+    Pointer,
+    kernel,
+    pointer,
+)
+from runtime.cpu.target import LANES, PANEL
+from runtime.cpu.tiles import Grid, multiply
+from runtime.cpu.vectors import (
+    Vector,
+    from_integers,
+    load,
+    splat,
+)
+from runtime.cpu.views import View, count_rows, floats, write
+from runtime.geometry import Activation
+
+TASK_PANELS = 2
+TASK_COLUMNS = TASK_PANELS * PANEL
+
+
+class Arguments(NamedTuple):
+    source: View
+    target: View
+    weight: Address
+    bias: Address
+    scales: Address  # of an int8 matrix's columns
+    row_scales: Address  # of the int16 rows that it multiplies
+    groups: Address  # of rows, by expert
+    depth: int
+    column_tasks: int  # for each expert
+    scale: float
+    add: bool
+    gated: bool  # Then each panel is one vector of gates, and the vector that they multiply.
+    activation: Activation
+
+
+@kernel
+def count_tasks(op: Arguments, context: Context) -> int:
+    if not count_rows(op.source, context):
+        return 0
+    return int(op.column_tasks * (active_experts(op.groups) if op.groups else 1))
+
+
+@kernel
+def _locate(op: Arguments, context: Context, task: int) -> tuple[int, int, int]:
+    """A task's first column among those of all the experts, its first row, and its rows."""
+    group, part = divmod(task, op.column_tasks)
+    if not op.groups:
+        return task * TASK_COLUMNS, 0, count_rows(op.source, context)
+    expert, first, rows = expert_rows(op.groups, min(group, active_experts(op.groups) - 1))
+    return (expert * op.column_tasks + part) * TASK_COLUMNS, first, rows
+
+
+@kernel
+def _multiply(
+    op: Arguments, left: Pointer, weights: Pointer, ahead: int, rows: int, out: Grid, add: bool
+) -> None:
+    """The next task's weights start `ahead` columns after these."""
+    following, right = weights + ahead * op.depth, Grid(weights, PANEL * op.depth)
+    multiply(Grid(left, op.source.stride), rows, right, TASK_PANELS, op.depth, out, add, following)
+
+
+@kernel
+def _finished(op: Arguments, sums: Pointer, row: int, column: int) -> Vector:
+    total = load(sums)
+    if op.scales:
+        scales = load(pointer(op.scales, FLOAT) + column)
+        total = from_integers(total) * scales * splat(pointer(op.row_scales, FLOAT)[row])
+    return total + load(pointer(op.bias, FLOAT) + column) if op.bias else total
+
+
+@kernel
+def run_task(op: Arguments, context: Context, task: int, scratch: Pointer) -> None:
+    column, first, rows = _locate(op, context, task)
+    ahead = _locate(op, context, task + 1)[0] - column
+    own = task % op.column_tasks * TASK_COLUMNS
+    sums, left = Grid(scratch, TASK_COLUMNS), first * op.source.stride
+    if op.scales:
+        codes = pointer(op.weight, BYTE) + column * op.depth
+        _multiply(op, pointer(op.source.address, SHORT) + left, codes, ahead, rows, sums, False)
+    else:
+        # With nothing to do afterwards, the sums go straight to their place.
+        direct = not op.bias and not op.gated and op.scale == 1
+        out = Grid(floats(op.target, first) + own, op.target.stride) if direct else sums
+        source = pointer(op.source.address, context.operand) + left
+        weights = pointer(op.weight, context.stored) + column * op.depth
+        _multiply(op, source, weights, ahead, rows, out, direct and op.add != 0)
+        if direct:
+            return
+    for row in range(first, first + rows):
+        own_sums = scratch + (row - first) * TASK_COLUMNS
+        for at in range(0, TASK_COLUMNS, PANEL if op.gated else LANES):
+            result, place = _finished(op, own_sums + at, row, column + at), own + at
+            if op.gated:
+                times = _finished(op, own_sums + (at + LANES), row, column + at + LANES)
+                result, place = activate(op.activation, result, times), place // 2
+            write(op.target, row, place, result * splat(op.scale), LANES, op.add)

@@ -1,0 +1,139 @@
+"""Rotates queries and keys, and lays them and the values out for attention.
+
+One head's part of a page holds its keys, then its values, each as panels for `multiply`: keys
+with a column for each token, values with a column for each dimension. Queries lie as
+[kv head, row, head within the group, head size], so those that read one kv head form a matrix.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from runtime.batch import PAGE_SIZE
+from runtime.cpu.instructions import Address, Context
+from runtime.cpu.kernels.norm import sum_of_squares
+from runtime.cpu.machine import (
+    FLOAT,
+    Pointer,
+    kernel,
+    pointer,
+)
+from runtime.cpu.target import LANES, PANEL
+from runtime.cpu.tiles import panel_offset
+from runtime.cpu.vectors import (
+    load,
+    splat,
+    store,
+    store_one,
+)
+from runtime.cpu.views import View, floats, task_for_each_row
+
+QUERY, KEY, VALUE = range(3)
+
+
+class Pages(NamedTuple):
+    """One layer's part of the cache."""
+
+    address: Address  # in page 0
+    page_stride: int
+    kv_heads: int
+    group: int  # queries for each kv head
+    size: int
+    value_size: int
+    padded_values: int  # to whole panels
+
+
+class Arguments(NamedTuple):
+    queries: View
+    keys: View  # They and the values may be absent.
+    values: View
+    common_key: View  # It may be absent.
+    target: View
+    pages: Pages
+    first_angle: int
+    pairs: int  # of dimensions that are rotated
+    norms: Address
+    norm_count: int
+    epsilon: float
+
+
+count_tasks = task_for_each_row
+
+
+@kernel
+def head_cache(pages: Pages, context: Context, page: int, head: int) -> Pointer:
+    offset = page * pages.page_stride + head * PAGE_SIZE * (pages.size + pages.padded_values)
+    return pointer(pages.address, context.stored) + offset
+
+
+@kernel
+def _copy(source: Pointer, target: Pointer, count: int) -> None:
+    """It may write up to a vector more."""
+    for at in range(0, count, LANES):
+        store(target + at, load(source + at))
+
+
+@kernel
+def _prepare(op: Arguments, context: Context, row: int, head: Pointer, role: int) -> None:
+    """Normalises and rotates a copy of one head."""
+    size, pairs = op.pages.size, op.pairs
+    if role < op.norm_count:
+        weight = pointer(op.norms, FLOAT) + role * size
+        scale = splat(1 / np.sqrt(sum_of_squares(head, size) / size + op.epsilon))
+        for at in range(0, size, LANES):
+            store(head + at, load(head + at) * scale * load(weight + at))
+    if role == VALUE:
+        return
+    first_angle = row * context.cos.shape[1] + op.first_angle
+    cos = pointer(context.cos.ctypes.data, FLOAT) + first_angle
+    sin = pointer(context.sin.ctypes.data, FLOAT) + first_angle
+    for at in range(pairs):
+        first, second = head[at], head[pairs + at]
+        head[at] = first * cos[at] - second * sin[at]
+        head[pairs + at] = second * cos[at] + first * sin[at]
+
+
+@kernel
+def _store_key_and_value(
+    op: Arguments, context: Context, row: int, head: int, scratch: Pointer
+) -> None:
+    slots, stored, size, common = (
+        context.batch.slots,
+        context.stored,
+        op.pages.size,
+        op.common_key.width,
+    )
+    page, token = divmod(slots[row], PAGE_SIZE)
+    cache = head_cache(op.pages, context, page, head)
+    _copy(floats(op.common_key, row), scratch, common)
+    _copy(floats(op.keys, row) + head * (size - common), scratch + common, size - common)
+    _prepare(op, context, row, scratch, KEY)
+    keys = cache + token // PANEL * PANEL * size
+    for at in range(size):
+        store_one(keys + panel_offset(at, token % PANEL, stored), scratch[at])
+
+    _copy(floats(op.values, row) + head * op.pages.value_size, scratch, op.pages.value_size)
+    _prepare(op, context, row, scratch, VALUE)
+    # Values are read in pairs of tokens, and a stale partner could be NaN, which no zero cancels.
+    lone = token % 2 == 0 and (row + 1 == len(slots) or slots[row + 1] != slots[row] + 1)
+    for at in range(op.pages.value_size):
+        panel = cache + (PAGE_SIZE * size + at // PANEL * PANEL * PAGE_SIZE)
+        store_one(panel + panel_offset(token, at % PANEL, stored), scratch[at])
+        if lone:
+            store_one(panel + panel_offset(token + 1, at % PANEL, stored), 0.0)
+
+
+@kernel
+def run_task(op: Arguments, context: Context, row: int, scratch: Pointer) -> None:
+    size, group = op.pages.size, op.pages.group
+    scale = context.query_scales[row] if len(context.query_scales) else np.float32(1)
+    for head in range(op.pages.kv_heads):
+        target = pointer(op.target.address, context.operand)
+        for member in range(group):
+            _copy(floats(op.queries, row) + (head * group + member) * size, scratch, size)
+            _prepare(op, context, row, scratch, QUERY)
+            query = target + ((head * context.rows + row) * group + member) * size
+            for at in range(size):
+                store_one(query + at, scratch[at] * scale)
+        if op.keys.address:
+            _store_key_and_value(op, context, row, head, scratch)

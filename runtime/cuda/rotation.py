@@ -1,0 +1,147 @@
+"""Normalises and rotates queries and keys, and puts keys and values in their pages."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _read(
+    own: tl.tensor,
+    common: tl.tensor,
+    head: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+    SIZE: tl.constexpr,
+    COMMON: tl.constexpr,
+) -> tl.tensor:
+    """Every head's first COMMON dimensions are the same, and lie apart."""
+    x = tl.load(own + head * (SIZE - COMMON) + at - COMMON, inside & (at >= COMMON), 0)
+    if COMMON > 0:
+        x += tl.load(common + at + 0 * head, inside & (at < COMMON), 0)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def _prepare(
+    own: tl.tensor,
+    common: tl.tensor,
+    weight: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    epsilon: tl.tensor,
+    head: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+    SIZE: tl.constexpr,
+    COMMON: tl.constexpr,
+    NORMED: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> tl.tensor:
+    x = _read(own, common, head, at, inside, SIZE, COMMON)
+    if NORMED:
+        scale = tl.rsqrt(tl.sum(x * x, 1)[:, None] / SIZE + epsilon)
+        x *= scale * tl.load(weight + at, at < SIZE, 0)
+    if PAIRS > 0:
+        is_first, turns = at < PAIRS, at < 2 * PAIRS
+        partner = tl.where(is_first, at + PAIRS, at - PAIRS)
+        other = _read(own, common, head, partner, inside & turns, SIZE, COMMON)
+        if NORMED:
+            other *= scale * tl.load(weight + partner, turns, 0)
+        cos, sin = tl.load(cosines + at % PAIRS, turns, 1), tl.load(sines + at % PAIRS, turns, 0)
+        x = x * cos + other * tl.where(is_first, -sin, sin)
+    return x
+
+
+@triton.jit
+def rotate_and_store(
+    queries: tl.tensor,
+    keys: tl.tensor,  # If there are none, the grid must have no programs for them.
+    values: tl.tensor,
+    common_key: tl.tensor,
+    out: tl.tensor,
+    cache: tl.tensor,
+    slots: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    query_scales: tl.tensor,
+    norms: tl.tensor,
+    epsilon: tl.tensor,
+    QUERY_STRIDE: tl.constexpr,
+    KEY_STRIDE: tl.constexpr,
+    VALUE_STRIDE: tl.constexpr,
+    COMMON_STRIDE: tl.constexpr,
+    ANGLE_STRIDE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    PAGE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    COMMON: tl.constexpr,
+    PAIRS: tl.constexpr,
+    NORMS: tl.constexpr,  # how many of queries, keys and values have one
+    HEAD_BLOCK: tl.constexpr,
+    SIZE_BLOCK: tl.constexpr,
+) -> None:
+    """Some query heads of one row, or some of its kv heads. A slot of -1 is padding."""
+    row, at = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE_BLOCK)[None, :]
+    head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+    FIRST_KV: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK * HEAD_BLOCK
+    cosines, sines = cosines + row * ANGLE_STRIDE, sines + row * ANGLE_STRIDE
+    if tl.program_id(1) * HEAD_BLOCK < FIRST_KV:
+        is_query = (head < HEADS) & (at < SIZE)
+        query = _prepare(
+            queries + row * QUERY_STRIDE,
+            common_key,
+            norms,
+            cosines,
+            sines,
+            epsilon,
+            head,
+            at,
+            is_query,
+            SIZE=SIZE,
+            COMMON=0,
+            NORMED=NORMS > 0,
+            PAIRS=PAIRS,
+        )
+        if query_scales is not None:
+            query *= tl.load(query_scales + row)
+        tl.store(out + (row * HEADS + head) * SIZE + at, query, is_query)
+    else:
+        kv_head, slot = head - FIRST_KV, tl.load(slots + row).to(tl.int64)
+        is_real = (kv_head < KV_HEADS) & (slot + tl.zeros_like(kv_head) >= 0)
+        page, token = cache + slot // PAGE * PAGE_STRIDE, kv_head * PAGE + slot % PAGE
+        is_key, is_value = is_real & (at < SIZE), is_real & (at < VALUE_SIZE)
+        key = _prepare(
+            keys + row * KEY_STRIDE,
+            common_key + row * COMMON_STRIDE,
+            norms + SIZE,
+            cosines,
+            sines,
+            epsilon,
+            kv_head,
+            at,
+            is_key,
+            SIZE=SIZE,
+            COMMON=COMMON,
+            NORMED=NORMS > 1,
+            PAIRS=PAIRS,
+        )
+        tl.store(page + token * SIZE + at, key, is_key)
+        value = _prepare(
+            values + row * VALUE_STRIDE,
+            common_key,
+            norms + 2 * SIZE,
+            cosines,
+            sines,
+            epsilon,
+            kv_head,
+            at,
+            is_value,
+            SIZE=VALUE_SIZE,
+            COMMON=0,
+            NORMED=NORMS > 2,
+            PAIRS=0,
+        )
+        tl.store(page + KV_HEADS * PAGE * SIZE + token * VALUE_SIZE + at, value, is_value)

@@ -1,0 +1,1 @@
+"""Mixers and feed-forwards, each written once over `Operations`."""

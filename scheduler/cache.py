@@ -1,0 +1,132 @@
+"""The one owner of pages, state slots and snapshots. It says what of a sequence is known already,
+and whether the rest fits.
+"""
+
+from typing import NamedTuple, Protocol
+
+from runtime.batch import PAGE_SIZE, Span
+from scheduler.pages import Bookmark, Page, PagePool, pages_for
+from scheduler.sequence import Sequence
+from scheduler.snapshots import Snapshot, StateSlots
+
+
+class Storage(Protocol):
+    """The memory that is managed. `runtime.model.Model` is one."""
+
+    pages: int
+    slots: int  # 0 if the model has no recurrent state
+    revocable: int  # how many tokens a state can stay behind its sequence
+
+    def copy_page(self, source: int, target: int) -> None: ...
+
+    def copy_state(self, source: int, target: int) -> None: ...
+
+
+class Hit(NamedTuple):
+    path: list[Page]
+    matched: int  # tokens whose keys and values are in `path`
+    cached: int  # of those, how many need not be computed again
+    snapshot: Snapshot | None
+
+
+class Cache:
+    def __init__(self, storage: Storage) -> None:
+        self.slots = StateSlots(storage.slots, storage.copy_state)
+        self.pages = PagePool(storage.pages, storage.copy_page, self.slots.forget)
+        self._revocable = storage.revocable
+
+    def find(self, sequence: Sequence) -> Hit:
+        """It goes on from the sequence's bookmark, so asking at every step costs little."""
+        tokens, root = sequence.tokens, sequence.root
+        limit = 0 if sequence.uncached else len(tokens) - 1  # The last token must give logits.
+        known = sequence.bookmark.path() if sequence.bookmark else []
+        path, matched = self.pages.match(root, tokens, limit, known[: limit // PAGE_SIZE])
+        sequence.bookmark = Bookmark.after(path[: matched // PAGE_SIZE])
+        if not self.slots.size:
+            return Hit(path, matched, matched, None)
+        return Hit(path, matched, *self.slots.latest([root, *path], tokens, matched))
+
+    def follow(self, sequence: Sequence, leader: Sequence, shared: int) -> None:
+        """Takes the bookmark from a sequence that has computed the tokens that both start with."""
+        known = leader.bookmark.path() if leader.bookmark else []
+        known = leader.pages[: leader.computed // PAGE_SIZE] or known
+        # What the leader had written then may have been rolled back since.
+        count = min(shared, len(leader.tokens.prompt)) // PAGE_SIZE
+        sequence.bookmark = Bookmark.after(known[:count]) or sequence.bookmark
+
+    def shortfall(self, sequence: Sequence, hit: Hit) -> int:
+        """How many more pages it needs to start. Sharing one that is in use costs none."""
+        shared = sum(page.users > 0 for page in hit.path[: hit.cached // PAGE_SIZE])
+        return pages_for(len(sequence.tokens)) - shared - self.pages.available
+
+    def start(self, sequence: Sequence, hit: Hit) -> None:
+        if self.slots.size:
+            sequence.state = self.slots.claim(hit.snapshot)
+            sequence.settled = hit.snapshot.settled if hit.snapshot else 0
+        sequence.pages = self.pages.claim(hit.path, hit.cached, len(sequence.tokens))
+        sequence.computed = hit.cached
+        # Snapshot where this prompt leaves the cached prefix: later prompts often branch there too.
+        sequence.landmarks.add(hit.matched)
+
+    def reserve(self, sequence: Sequence, extra: int) -> bool:
+        """Pages for its tokens and `extra` more, if they can be had without preempting."""
+        missing = pages_for(len(sequence.tokens) + extra) - len(sequence.pages)
+        if missing > self.pages.available:
+            return False
+        sequence.pages += (self.pages.allocate() for _ in range(missing))
+        return True
+
+    def stride(self, sequence: Sequence) -> int:
+        """How far one step may take it, so that its state can still be saved at each landmark."""
+        if sequence.state is None:
+            return sequence.pending
+        ahead = (mark - sequence.computed for mark in sequence.landmarks)
+        return min([sequence.pending, *(gap + self._revocable for gap in ahead if gap > 0)])
+
+    def draft_room(self, sequence: Sequence, wanted: int) -> int:
+        """A state must be able to leave out a whole draft, and the step's tokens before it."""
+        return wanted if sequence.state is None else min(wanted, self._revocable - sequence.pending)
+
+    def span(self, sequence: Sequence, count: int, draft: list[int]) -> Span:
+        """Its next tokens. If the pass then fails, call `discard_state`."""
+        start = sequence.computed
+        tokens = sequence.tokens.between(start, start + count) + draft
+        span = Span(tokens, start, sequence.page_ids(), sequence.outputs(count) + len(draft))
+        if sequence.state is None:
+            return span
+        # Replaying costs a little, so only a prompt's chunk leaves out as much as it can.
+        replayed = start - sequence.settled
+        revocable = min(self._revocable, len(tokens) + (replayed if count > 1 else 0))
+        sequence.settled = start + len(tokens) - revocable
+        return span._replace(state=sequence.state, replayed=replayed, revocable=revocable)
+
+    def advance(self, sequence: Sequence, count: int) -> None:
+        done = range(sequence.computed, sequence.computed + count)
+        self.pages.publish(sequence.root, sequence.pages, sequence.tokens, done)
+        sequence.computed = done.stop
+        if sequence.state is not None and any(mark - 1 in done for mark in sequence.landmarks):
+            self._save_state(sequence, give_up=False)
+
+    def release(self, sequence: Sequence) -> None:
+        """What it has computed stays cached, but for any tokens that were rolled back."""
+        if not sequence.pages:
+            return
+        sequence.computed = min(sequence.computed, len(sequence.tokens))
+        if sequence.settled > sequence.computed or not sequence.computed:
+            self.discard_state(sequence)
+        self._save_state(sequence, give_up=True)
+        sequence.bookmark = Bookmark.after(sequence.pages[: sequence.computed // PAGE_SIZE])
+        self.pages.release(sequence.pages)
+        sequence.restart()
+
+    def discard_state(self, sequence: Sequence) -> None:
+        if sequence.state is not None:
+            self.slots.release(sequence.state)
+            sequence.state = None
+
+    def _save_state(self, sequence: Sequence, give_up: bool) -> None:
+        if sequence.state is not None:
+            depth = sequence.settled // PAGE_SIZE
+            page = sequence.pages[depth - 1] if depth else sequence.root
+            tail = sequence.tokens.between(depth * PAGE_SIZE, sequence.computed)
+            self.slots.save(Snapshot(sequence.state, page, sequence.settled, tail), give_up)
