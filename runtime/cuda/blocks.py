@@ -1,4 +1,6 @@
-"""How much work each program of a kernel gets. All but the experts' were tuned on an H100."""
+"""How much work each program of a kernel gets. All but the experts' and Turing's were tuned
+on an H100.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,6 +11,9 @@ from runtime.geometry import Geometry
 from runtime.operations import Matrix
 
 FEW_ROWS = 16  # up to this, our product beats cuBLAS's
+# Triton uses no tensor cores on Turing, which has this much. Its products then go through shared
+# memory in float32, and large blocks take minutes to compile.
+TURING_SHARED_MEMORY = 64 << 10
 
 
 class Blocks(NamedTuple):
@@ -41,6 +46,9 @@ class Tuning:
 
     def attention(self, rows: int) -> Blocks:
         """Queries and keys. Heads of over 256 bytes get fewer of each, to fit in shared memory."""
+        if self.shared_memory <= TURING_SHARED_MEMORY:
+            queries = max(next_power_of_2(self._group), min(32, 8192 // self._head_bytes))
+            return Blocks((queries, 16), 4, 1)
         if rows * self._group <= 16:
             queries, keys, stages = 16, 64, 2
         else:
@@ -72,6 +80,8 @@ class Tuning:
 
     def _fitted(self, tuned: Blocks, matrix: Matrix) -> Blocks:
         height, columns, depth = tuned.sizes
+        if self.shared_memory <= TURING_SHARED_MEMORY:
+            return Blocks((min(height, 64), min(columns, 64), 32), 4, 1)
         depth = depth * 2 // self._itemsize
         buffers = (tuned.stages - 1) * (height * self._itemsize + columns * matrix.weight.itemsize)
         while depth * buffers > self.shared_memory:
