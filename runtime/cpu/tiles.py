@@ -144,10 +144,8 @@ def _emit_tile(
             element(right, I64(v // 2), builder.add(line, I64(v % 2 * LANES * steps)))
             for v in vectors
         ]
-        for panel in range(panels):
-            for start in range(0, PANEL * steps, line_elements):
-                offset = builder.add(builder.mul(right[1], I64(panel)), I64(start))
-                emit_prefetch(builder, element(ahead, loop.index, offset))
+        for start in range(0, panels * PANEL * steps, line_elements):
+            emit_prefetch(builder, element(ahead, loop.index, I64(start)))
         _emit_step(
             builder, kinds, [element(left, I64(row), step) for row in range(rows)], rights, sums
         )
@@ -190,6 +188,7 @@ def multiply(
     steps = steps_per_lane(right.start[0])
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     # Each tile fetches its share of what follows, so memory is busy for as long as we compute.
+    # The shares form one ascending stream, which memory serves faster than several.
     pace = (PANEL * steps + tiles - 1) // tiles
     row = 0
     for tile in range(tiles):
@@ -200,7 +199,8 @@ def multiply(
             wide = height <= WIDE_ROWS and panel + 1 < panels
             rights = Grid(right.start + panel * right.stride, right.stride)
             outs = Grid(out.start + (row * out.stride + panel * PANEL), out.stride)
-            ahead = Grid(following + (panel * right.stride + tile * pace * (depth // steps)), pace)
+            ahead = Grid(following, pace * (1 + wide))
+            following = following + ahead.stride * (depth // steps)
             _tile(lefts, rights, outs, ahead, depth, accumulate, height - 1 + wide * TILE_ROWS)
             panel += 1 + wide
         row += height

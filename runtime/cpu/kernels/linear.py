@@ -13,7 +13,7 @@ from runtime.cpu.machine import (
     kernel,
     pointer,
 )
-from runtime.cpu.target import LANES, PANEL
+from runtime.cpu.target import LANES, PANEL, TILE_ROWS
 from runtime.cpu.tiles import Grid, multiply
 from runtime.cpu.vectors import (
     Vector,
@@ -26,6 +26,8 @@ from runtime.geometry import Activation
 
 TASK_PANELS = 2
 TASK_COLUMNS = TASK_PANELS * PANEL
+FEW_ROWS = 48
+PREFETCH_DISTANCE = 2048  # elements; a task ahead was up to a fifth slower
 
 
 class Arguments(NamedTuple):
@@ -66,8 +68,18 @@ def _multiply(
     op: Arguments, left: Pointer, weights: Pointer, ahead: int, rows: int, out: Grid, add: bool
 ) -> None:
     """The next task's weights start `ahead` columns after these."""
-    following, right = weights + ahead * op.depth, Grid(weights, PANEL * op.depth)
-    multiply(Grid(left, op.source.stride), rows, right, TASK_PANELS, op.depth, out, add, following)
+    size = PANEL * op.depth
+    lefts, following = Grid(left, op.source.stride), weights + ahead * op.depth
+    # Many rows are bound by arithmetic, and reuse each tile of the left side for all the panels.
+    # Few are bound by memory, which is fastest when it is read as one ascending stream.
+    together = TASK_PANELS if rows > FEW_ROWS else 1
+    for panel in range(0, TASK_PANELS, together):
+        right = Grid(weights + panel * size, size)
+        wanted = following if panel + together == TASK_PANELS else right.start + size
+        if rows <= TILE_ROWS:
+            wanted = right.start + PREFETCH_DISTANCE
+        own = Grid(out.start + panel * PANEL, out.stride)
+        multiply(lefts, rows, right, together, op.depth, own, add, wanted)
 
 
 @kernel

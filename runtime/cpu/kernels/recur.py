@@ -136,6 +136,15 @@ def _add_scaled(factor: float, x: Strip, to: Strip) -> Strip:
 
 
 @kernel
+def _fetch(start: Pointer, count: int) -> Pointer:
+    """Returns the end of what it has asked for. The hardware fills in any gaps."""
+    if count:
+        prefetch(start)
+        prefetch(start + count // 2)
+    return start + count
+
+
+@kernel
 def _run_strip(
     op: Arguments, context: Context, task: int, column: int, stored: Pointer, scratch: Pointer
 ) -> None:
@@ -144,6 +153,9 @@ def _run_strip(
     spare, staged, factors = scratch, scratch + size * STRIP, scratch + (size + 2) * STRIP
     count, skip = extent[ROW_COUNT], pointer(op.parameters, FLOAT)[2 * op.heads + head]
     state, following = stored, stored + size * STRIP
+    # Few tokens are bound by memory. Then the next strip is fetched during the loops over this one.
+    loops = 2 * (extent[REPLAYED] + count) - min(extent[REVOCABLE], 1)
+    pace = -(-STRIP // loops) if loops < 16 else 0
     for token in range(-extent[REPLAYED], count):
         query, key, value, _ = _parts(op, _input(op, context, span, token), head)
         by_key = by_query = (zero, zero, zero, zero)
@@ -153,9 +165,7 @@ def _run_strip(
                 _add_scaled(key[at], row, by_key),
                 _add_scaled(query[at], row, by_query),
             )
-            if token == count - 1:
-                for line in range(0, STRIP, 16):
-                    prefetch(following + (at * STRIP + line))
+            following = _fetch(following, pace)
         values = _load(value + column)
         update = _add_scaled(factors[1], values, _scaled(factors[2], by_key))
         if token >= 0:
@@ -170,6 +180,7 @@ def _run_strip(
             for at in range(size):
                 decayed = _scaled(decay, _load(state + at * STRIP))
                 _store(changed + at * STRIP, _add_scaled(key[at], update, decayed))
+                following = _fetch(following, pace)
             state = changed
         factors = factors + FACTORS
 
