@@ -18,7 +18,9 @@ class Tokens:
 
     def between(self, start: int, stop: int) -> list[int]:
         edge = len(self.prompt)
-        return self.prompt[start:stop] + self.written[max(start - edge, 0) : max(stop - edge, 0)]
+        if stop <= edge:
+            return self.prompt[start:stop]
+        return self.prompt[start:] + self.written[max(start - edge, 0) : stop - edge]
 
     def append(self, token: int) -> None:
         self.written.append(token)

@@ -61,7 +61,7 @@ class Cache:
 
     def start(self, sequence: Sequence, hit: Hit) -> None:
         if self.slots.size:
-            sequence.state = self.slots.claim(hit.snapshot)
+            sequence.state = self.slots.claim(hit.snapshot, sequence.id)
             sequence.settled = hit.snapshot.settled if hit.snapshot else 0
         sequence.pages = self.pages.claim(hit.path, hit.cached, len(sequence.tokens))
         sequence.computed = hit.cached
@@ -85,7 +85,9 @@ class Cache:
 
     def draft_room(self, sequence: Sequence, wanted: int) -> int:
         """A state must be able to leave out a whole draft, and the step's tokens before it."""
-        return wanted if sequence.state is None else min(wanted, self._revocable - sequence.pending)
+        if sequence.state is None:
+            return wanted
+        return max(min(wanted, self._revocable - sequence.pending), 0)
 
     def span(self, sequence: Sequence, count: int, draft: list[int]) -> Span:
         """Its next tokens. If the pass then fails, call `discard_state`."""
@@ -129,4 +131,8 @@ class Cache:
             depth = sequence.settled // PAGE_SIZE
             page = sequence.pages[depth - 1] if depth else sequence.root
             tail = sequence.tokens.between(depth * PAGE_SIZE, sequence.computed)
-            self.slots.save(Snapshot(sequence.state, page, sequence.settled, tail), give_up)
+            self.slots.save(
+                Snapshot(
+                    sequence.state, page, sequence.settled, tail, sequence.id if give_up else None
+                )
+            )

@@ -100,6 +100,8 @@ class Ready:
     path: str  # "tuned", "stock" or "plain"
     graphs: bool
     uncut_length: int  # what `max_length` would be with enough memory
+    state_slots: int  # 0 if the model has no recurrent state
+    most_running: int
 
 
 @dataclass(frozen=True)

@@ -81,17 +81,18 @@ class PagePool:
         """
         path, length = list(known), len(known) * PAGE_SIZE
         parent = path[-1] if path else root
-        while length == len(path) * PAGE_SIZE:
+        wanted = tokens.between(length, min(length + PAGE_SIZE, limit))
+        while len(wanted) == PAGE_SIZE and (child := _child(parent, wanted)):
+            path.append(child)
+            parent, length = child, length + PAGE_SIZE
             wanted = tokens.between(length, min(length + PAGE_SIZE, limit))
-            at = bisect_left(parent.children, wanted, key=_by_tokens)
-            neighbours = parent.children[max(at - 1, 0) : at + 1]
-            shared = [common_length(page.tokens, wanted) for page in neighbours]
-            if not any(shared):
-                break
-            parent = neighbours[shared.index(max(shared))]
-            path.append(parent)
-            length += max(shared)
-        return path, length
+        # The children are sorted, so the best partial match is beside where `wanted` would go.
+        at = bisect_left(parent.children, wanted, key=_by_tokens)
+        neighbours = parent.children[max(at - 1, 0) : at + 1]
+        shared = [common_length(page.tokens, wanted) for page in neighbours]
+        if not any(shared):
+            return path, length
+        return [*path, neighbours[shared.index(max(shared))]], length + max(shared)
 
     def claim(self, path: list[Page], cached: int, total: int) -> list[Page]:
         """Pages for `total` tokens, the first `cached` taken from `path`. There must be enough."""
@@ -151,5 +152,6 @@ class PagePool:
 
 
 def _child(parent: Page, tokens: list[int]) -> Page | None:
-    at = bisect_left(parent.children, tokens, key=_by_tokens)
-    return next((page for page in parent.children[at : at + 1] if page.tokens == tokens), None)
+    children = parent.children
+    at = bisect_left(children, tokens, key=_by_tokens) if len(children) > 1 else 0
+    return children[at] if at < len(children) and children[at].tokens == tokens else None

@@ -112,6 +112,8 @@ class EngineProcess:
             path=model.path,
             graphs=model.has_graphs,
             uncut_length=load.options.max_model_len or model.own_length,
+            state_slots=model.slots,
+            most_running=model.limits.sequences,
         )
         self._send(ready)
         return engine, grammars

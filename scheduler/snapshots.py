@@ -23,6 +23,7 @@ class Snapshot:
     page: Page
     settled: int
     tail: list[int]  # the tokens after the page
+    given_up_by: int | None  # the sequence whose own slot it was, if it is not a copy
 
 
 class StateSlots:
@@ -56,24 +57,29 @@ class StateSlots:
                     return max(reaches, key=lambda reach: reach[0])
         return 0, None
 
-    def claim(self, source: Snapshot | None) -> int:
+    def claim(self, source: Snapshot | None, sequence_id: int) -> int:
         """A slot for a sequence that starts from this snapshot, or from nothing."""
         if not source:
             return self._allocate()
+        if source.given_up_by == sequence_id:  # Requeuing must not crowd out others' snapshots.
+            self._remove(source)
+            return source.slot
         self._by_use.move_to_end(source)
         return self._copy(source.slot)
 
-    def save(self, state: Snapshot, give_up: bool) -> None:
+    def save(self, state: Snapshot) -> None:
         """`state` names a running sequence's slot, which is copied unless it is given up."""
+        is_given_up = state.given_up_by is not None
         for other in self._by_page.get(state.page, ()):
             if other.settled <= state.settled and other.tail[: len(state.tail)] == state.tail:
                 self._by_use.move_to_end(other)
-                if give_up:
+                if is_given_up:
                     self.release(state.slot)
                 return
-        if not give_up and not self.available:
-            return
-        state.slot = state.slot if give_up else self._copy(state.slot)
+        if not is_given_up:
+            if not self.available:
+                return
+            state.slot = self._copy(state.slot)
         self._by_page.setdefault(state.page, []).append(state)
         self._by_use[state] = None
 
@@ -96,8 +102,11 @@ class StateSlots:
         return self._free.pop()
 
     def _drop(self, snapshot: Snapshot) -> None:
+        self._remove(snapshot)
+        self.release(snapshot.slot)
+
+    def _remove(self, snapshot: Snapshot) -> None:
         del self._by_use[snapshot]
         self._by_page[snapshot.page].remove(snapshot)
         if not self._by_page[snapshot.page]:
             del self._by_page[snapshot.page]
-        self.release(snapshot.slot)

@@ -33,6 +33,11 @@ def banner(service: Service, text: ModelText, url: str) -> str:
             f"{model.max_length:,} tokens, cut by memory from {model.uncut_length:,} "
             "(see --kv-cache-memory)"
         )
+    states = ""
+    if model.state_slots:
+        states = (
+            f"  states   {model.state_slots} slots, of which {model.most_running} can run at once\n"
+        )
     return (
         f"Reins is serving {service.name} at {url}\n"
         f"  format   {text.language.format.name}{caveat}\n"
@@ -40,5 +45,5 @@ def banner(service: Service, text: ModelText, url: str) -> str:
         f"  device   {model.device}, {model.dtype}\n"
         f"  path     {_PATHS[model.path]}{'' if model.device == 'cpu' else graphs}\n"
         f"  context  {context}\n"
-        f"Try it:\n  curl {url}/chat/completions{key} -d '{body}'"
+        f"{states}Try it:\n  curl {url}/chat/completions{key} -d '{body}'"
     )

@@ -61,7 +61,8 @@ class World:
             room = (
                 self.cache.draft_room(sequence, wrong_guesses) if count == sequence.pending else 0
             )
-            draft = [9] * room if self.cache.reserve(sequence, max(room, 0)) else []
+            assert room >= 0
+            draft = [9] * room if self.cache.reserve(sequence, room) else []
             self.compute(sequence, self.cache.span(sequence, count, draft))
         for sequence, count in plan.items():
             self.rows += count
@@ -196,6 +197,20 @@ def test_every_turn_of_agents_with_state_resumes_from_the_last_one():
                 assert sequence.cached >= len(history) - (21 if agent % 2 else 61)
             # Some clients send a reply back as it was, and others without its thought.
             history += (opener + reply if agent % 2 else [7, 7, 7, *reply[3:]]) + [6] * 20
+
+
+def test_a_sequence_that_is_often_requeued_keeps_one_slot():
+    world = World(pages=20, slots=6)
+    earlier = world.add([2] * 50, 1)
+    world.drain()
+    restless = world.add([1] * 10, 40)
+    for _ in range(30):
+        world.step()
+        world.planner.requeue(restless)
+    world.drain()
+    later = world.add(world.text(earlier), 1)
+    world.drain()
+    assert (later.cached, world.rows) == (50, 50 + 49 + 1)
 
 
 def test_a_waiting_sequence_is_not_matched_again_at_each_step(monkeypatch):
