@@ -129,9 +129,13 @@ def _attend_block(
         _update_online_softmax(
             op, scratch + own, weights + query * stride, pages * PAGE_SIZE, state
         )
+    # Fetch the keys that come next: this sequence's next block, or else the next sequence's first.
+    next_table, next_page = table, first_page + BLOCK // PAGE_SIZE
+    if batch.positions[last - 1] < block + BLOCK and last < context.rows:
+        next_table, next_page = batch.page_tables[batch.spans[last]], 0
     for page in range(pages):
         values = head_cache(op.pages, context, table[first_page + page], head) + PAGE_SIZE * size
-        later = table[min(first_page + page + BLOCK // PAGE_SIZE, len(table) - 1)]
+        later = next_table[min(next_page + page, len(table) - 1)]
         depth = min(PAGE_SIZE, (length - page * PAGE_SIZE + 1) // 2 * 2)
         left, right = (
             Grid(weights + page * PAGE_SIZE, stride),
