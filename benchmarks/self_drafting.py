@@ -69,13 +69,14 @@ def load_in_four_bits(options):
     """Each group of weights gets 16 levels, and a scale and an offset of 16 bits each."""
     exact = StoredWeights.read
 
-    def read(self, name, *shape):
-        if len(shape) == 1:
-            return exact(self, name, *shape)
-        groups = exact(self, name, *shape).float().view(-1, GROUP)
+    def read(*arguments):
+        values = exact(*arguments)
+        if values.dim() == 1:
+            return values
+        groups = values.float().view(-1, GROUP)
         low, high = groups.aminmax(dim=1, keepdim=True)
         step = (high - low).clamp(min=1e-9) / 15
-        return (((groups - low) / step).round() * step + low).view(shape).bfloat16()
+        return (((groups - low) / step).round() * step + low).view_as(values).bfloat16()
 
     StoredWeights.read = read
     model, StoredWeights.read = Model(options), exact
