@@ -260,6 +260,8 @@ class Operations(ABC):
         """The weighted sum of each row's experts' results."""
 
     def at_once(self, chain: Callable[..., Rows], *inputs: Tensor) -> Tensor:
-        """Runs a few operations on ordinary tensors, for models that are not written over them."""
+        """Runs a few operations on ordinary tensors, for models that are not written over them.
+        A chain may be recorded, so pass the same object each time.
+        """
         result: Tensor = chain(*(x.contiguous() for x in inputs))
         return result

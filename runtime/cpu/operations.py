@@ -67,6 +67,7 @@ class CpuOperations(Operations):
         self._buffers = Buffers(self._arena, max_rows)
         self._instructions: list[Instruction] = []
         self._outputs_only = False
+        self._recorded: dict[Callable[..., Buffer], tuple[Program, list[Tensor], Tensor]] = {}
         rooms = [
             max_rows * linear.TASK_COLUMNS,
             choose.scratch_size(geometry.routing.experts if geometry.routing else 0),
@@ -90,7 +91,7 @@ class CpuOperations(Operations):
         return torch.float32
 
     def allocate_cache(self, pages: int, slots: int = 0) -> None:
-        self._cache_arena = Arena()
+        self._cache_arena, self._recorded = Arena(), {}
         super().allocate_cache(pages, slots)
 
     def _allocate(self, count: int, elements: int, dtype: torch.dtype) -> Tensor:
@@ -137,15 +138,21 @@ class CpuOperations(Operations):
         return run
 
     def at_once(self, chain: Callable[..., Buffer], *inputs: Tensor) -> Tensor:
-        staged = [self._buffers.take("staged", x.shape[1], torch.float32, False) for x in inputs]
-        program, result = self._recording(lambda: chain(*staged))
-        out = inputs[0].new_empty(len(inputs[0]), result.width)
+        if chain not in self._recorded:
+            staged = [
+                self._buffers.take("staged", x.shape[1], torch.float32, False) for x in inputs
+            ]
+            program, result = self._recording(lambda: chain(*staged))
+            # The buffers are lent again, since each chain's result is copied out before the next.
+            self._recorded[chain] = program, [buffer.memory for buffer in staged], result.memory
+        program, sources, target = self._recorded[chain]
+        out = inputs[0].new_empty(len(inputs[0]), target.shape[1])
         for start in range(0, len(out), self._max_rows):
             rows = min(self._max_rows, len(out) - start)
-            for buffer, x in zip(staged, inputs, strict=True):
-                buffer.memory[:rows] = x[start : start + rows]
+            for source, x in zip(sources, inputs, strict=True):
+                source[:rows] = x[start : start + rows]
             self._workers.run(program, self._context._replace(rows=rows))
-            out[start : start + rows] = result.memory[:rows]
+            out[start : start + rows] = target[:rows]
         return out
 
     def embed(

@@ -88,22 +88,22 @@ class Survey:
         return window if window <= self._longest else None
 
 
-def paged(
-    ops: Operations,
-    heads: Heads,
-    sinks: Tensor | None,
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-) -> Tensor:
-    """Zeros pad keys and values to one width, and change no score."""
+class PagedAttention:
+    def __init__(self, ops: Operations, heads: Heads, sinks: Tensor | None) -> None:
+        self._ops = ops
+        self._heads = heads
+        self._sinks = None if sinks is None else ops.vector(sinks)
 
-    def padded(x: Tensor) -> Tensor:
-        wide = x if x.shape[2] == heads.size else functional.pad(x, (0, heads.size - x.shape[2]))
-        return wide.to(ops.dtype).flatten(1)
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        mixed = self._ops.at_once(self._attend, *map(self._padded, (queries, keys, values)))
+        return mixed.unflatten(1, (-1, self._heads.size))[..., : values.shape[2]].to(queries.dtype)
 
-    def attend(*parts: Rows) -> Rows:
-        return ops.attend(heads, ops.rotate_and_store(heads, *parts), sinks)
+    def _padded(self, x: Tensor) -> Tensor:
+        """Zeros pad keys and values to one width, and change no score."""
+        if missing := self._heads.size - x.shape[2]:
+            x = functional.pad(x, (0, missing))
+        return x.to(self._ops.dtype).flatten(1)
 
-    mixed = ops.at_once(attend, padded(queries), padded(keys), padded(values))
-    return mixed.unflatten(1, (-1, heads.size))[..., : values.shape[2]].to(queries.dtype)
+    def _attend(self, queries: Rows, keys: Rows, values: Rows) -> Rows:
+        rotated = self._ops.rotate_and_store(self._heads, queries, keys, values)
+        return self._ops.attend(self._heads, rotated, self._sinks)

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,13 +22,14 @@ def replace_linears(model: Any, ops: Operations) -> None:
     for module in model.modules():
         is_wide = type(module) is torch.nn.Linear and module.out_features >= SMALLEST
         if is_wide and module.weight.dtype == ops.dtype:
-            module.forward = partial(_linear, ops, ops.matrix(module.weight, module.bias))
+            chain = partial(ops.linear, matrix=ops.matrix(module.weight, module.bias))
+            module.forward = partial(_linear, ops, chain)
             if module.weight is not embedding:
                 _release(module.weight)
 
 
-def _linear(ops: Operations, matrix: Matrix, x: Tensor) -> Tensor:
-    flat = ops.at_once(lambda rows: ops.linear(rows, matrix), x.flatten(0, -2))
+def _linear(ops: Operations, chain: Callable[[Rows], Rows], x: Tensor) -> Tensor:
+    flat = ops.at_once(chain, x.flatten(0, -2))
     return flat.unflatten(0, x.shape[:-1])
 
 

@@ -90,7 +90,8 @@ class StockNetwork(Network):
 
     def load(self, ops: Operations) -> None:
         self._ops = ops
-        self._sinks = [None if sinks is None else ops.vector(sinks) for sinks in self._sinks]
+        pairs = zip(self.geometry.attention, self._sinks, strict=True)
+        self._attention = [hook.PagedAttention(ops, heads, sinks) for heads, sinks in pairs]
         if ops.device.type == "cpu" or ops.int8:
             replace_linears(self._model, ops)
         if ops.device.type == "cuda":
@@ -160,8 +161,8 @@ class StockNetwork(Network):
         return self._logits(*(torch.from_numpy(array).to(self._device) for array in arrays)).float()
 
     def _logits(self, tokens: Tensor, positions: Tensor, outputs: Tensor) -> Tensor:
-        layers = zip(self.geometry.attention, self._sinks, strict=True)
-        hook.current.set(lambda q, k, v, _: hook.paged(self._ops, *next(layers), q, k, v))
+        layers = iter(self._attention)
+        hook.current.set(lambda q, k, v, _: next(layers)(q, k, v))
         result = self._model(
             tokens[None].long(),
             position_ids=positions[None].long(),
