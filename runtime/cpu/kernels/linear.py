@@ -26,7 +26,7 @@ from runtime.geometry import Activation
 
 TASK_PANELS = 2
 TASK_COLUMNS = TASK_PANELS * PANEL
-FEW_ROWS = 48
+FEW_ROWS = 144
 PREFETCH_DISTANCE = 2048  # elements; a task ahead was up to a fifth slower
 
 
