@@ -108,13 +108,12 @@ def test_a_checkpoints_own_code_runs_only_when_trusted(tmp_path):
 def test_a_recurrent_model_resumes_its_conversation(tmp_path):
     save_random(make_config("qwen3_5_text"), tmp_path)
     save_tokenizer(tmp_path, byte_tokenizer())
-    with Server(tmp_path) as server:
+    with Server(tmp_path, "--kv-cache-memory", "200M") as server:
         first = server.chat(messages=[user("Hello there.")], max_tokens=5)
         messages = [user("Hello there."), first["choices"][0]["message"], user("More.")]
         usage = server.chat(messages=messages, max_tokens=5)["usage"]
-    # The state is saved before whatever the template may put at a prompt's end and then drop.
-    saved = first["usage"]["prompt_tokens"] - len("<think>") - 1
-    assert usage["prompt_tokens_details"]["cached_tokens"] >= saved
+        assert "512 slots, of which 128 can run at once" in server.log
+    assert usage["prompt_tokens_details"]["cached_tokens"] >= first["usage"]["prompt_tokens"]
 
 
 @pytest.mark.parametrize("chunk", [[], ["--chunk", 1]])

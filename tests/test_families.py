@@ -205,7 +205,12 @@ def test_a_field_that_a_family_does_not_know_sends_it_to_the_stock_path(
 def test_fields_that_only_keep_records_do_not(tmp_path):
     save_random(make_config("llama"), tmp_path)
     edit_config(
-        tmp_path, unsloth_version="1", use_cache=False, sliding_window=None, use_mrope=False
+        tmp_path,
+        unsloth_version="1",
+        layer_types=["full_attention"] * 2,
+        use_cache=False,
+        sliding_window=None,
+        use_mrope=False,
     )
     assert load(tmp_path).path == "tuned"
 

@@ -1,7 +1,6 @@
 """A config that knows which of its fields a family has understood."""
 
 import re
-from contextlib import suppress
 from typing import Any
 
 # These describe training, tokens, generation or the file itself, and never the forward pass.
@@ -11,7 +10,7 @@ _BOOKKEEPING = re.compile(
     r"|^(architectures|auto_map|model_type|id2label|label2id|problem_type|return_dict|use_cache"
     r"|chunk_size_feed_forward|pretraining_tp|ep_size|num_logits_to_keep|is_llama_config|name"
     r"|max_(position_embeddings|sequence_length|length)|tie_word_embeddings|quantization_config"
-    r"|temperature|top_p|do_sample|repetition_penalty|num_nextn_predict_layers"
+    r"|seq_aux|temperature|top_p|do_sample|repetition_penalty|num_nextn_predict_layers"
     # transformers has moved these into rope_parameters or layer_types.
     r"|partial_rotary_factor|rope_theta|use_sliding_window|max_window_layers)$"
 )
@@ -50,8 +49,10 @@ class Fields:
         for name, value in self.config.to_dict().items():
             if name in self._understood or _BOOKKEEPING.search(name):
                 continue
+            if name == "layer_types" and set(value or ()) <= {"full_attention"}:
+                continue
             default = getattr(type(self.config), name, None)
-            with suppress(TypeError):  # JSON has turned a tuple into a list.
-                default = list(default) if isinstance(value, list) else default  # type: ignore[arg-type]
+            if isinstance(default, tuple):
+                default = list(default)
             if value != default and (value or default):
                 raise Unsupported(f"its config has {name}, which Reins does not know")

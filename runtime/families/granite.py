@@ -13,12 +13,8 @@ from runtime.weights.scope import Scope
 
 def granite(model: Blueprint) -> Decoder:
     """Dense, or with experts."""
-    config = model.config
-    model, rope, layers = (
-        replace(model, residual_scale=config.residual_multiplier),
-        model.rope(),
-        [],
-    )
+    model = replace(model, residual_scale=model.config.residual_multiplier)
+    config, rope, layers = model.config, model.rope(), []
     for _, scope in model.layers():
         block: Block = (
             _experts(model, scope / "mlp")
@@ -31,12 +27,8 @@ def granite(model: Blueprint) -> Decoder:
 
 def granite_hybrid(model: Blueprint) -> Decoder:
     """Granite 4. Some of its sizes have no Mamba layers, and some have no experts."""
-    config = model.config
-    model, rope, layers = (
-        replace(model, residual_scale=config.residual_multiplier),
-        model.rope(),
-        [],
-    )
+    model = replace(model, residual_scale=model.config.residual_multiplier)
+    config, layers = model.config, []
     config.expect(normalization_function="rmsnorm", hidden_act="silu")
     config.ignore("mamba_chunk_size", "mamba_expand", "intermediate_size", "num_experts_per_tok")
     recurrence = Recurrence(
@@ -47,9 +39,10 @@ def granite_hybrid(model: Blueprint) -> Decoder:
         delta_rule=False,
     )
     settings = config.mamba_d_conv, config.mamba_conv_bias, config.mamba_proj_bias
-    is_rotated = config.position_embedding_type == "rope"
+    config.ignore("rope_parameters")  # Sizes with no rope state one too.
+    rope = model.rope() if config.position_embedding_type == "rope" else None
     for index, scope in model.layers():
-        mixer: Block = _attention(model, scope, rope if is_rotated else None)
+        mixer: Block = _attention(model, scope, rope)
         if model.layer_type(index, "linear_attention", "full_attention") == "linear_attention":
             mixer = mamba2(model, scope / "mamba", replace(recurrence), *settings)
         shared, size = scope / "shared_mlp", config.shared_intermediate_size

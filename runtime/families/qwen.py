@@ -30,6 +30,7 @@ def qwen2(model: Blueprint) -> Decoder:
 def qwen3(model: Blueprint) -> Decoder:
     """With or without experts. Also Qwen3-VL's text model."""
     config, rope, layers = model.config, model.rope(), []
+    config.expect(use_qk_norm=True)
     for index, scope in model.layers():
         window = model.window(index) if config.get("layer_types") else config.get("sliding_window")
         mixer = model.attention(

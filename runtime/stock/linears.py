@@ -24,7 +24,7 @@ def replace_linears(model: Any, ops: Operations) -> None:
         if is_wide and module.weight.dtype == ops.dtype:
             chain = partial(ops.linear, matrix=ops.matrix(module.weight, module.bias))
             module.forward = partial(_linear, ops, chain)
-            if module.weight is not embedding:
+            if module.weight.data_ptr() != embedding.data_ptr():
                 _release(module.weight)
 
 
