@@ -7,8 +7,9 @@ BIN := .venv/bin
 serve: .venv/installed
 	$(BIN)/reins serve $(MODEL) $(FLAGS)
 
+# Without FLAGS, two files of tests run at a time.
 test: .venv/installed-dev .venv/templates
-	$(BIN)/pytest $(FLAGS)
+	$(BIN)/pytest $(or $(FLAGS),--numprocesses 2 --dist loadfile)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
