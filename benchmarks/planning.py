@@ -24,7 +24,12 @@ class Scheduler:
         def copy(_source, _target):
             pass
 
-        sizes = {"pages": pages, "slots": slots, "revocable": MOST_REVOCABLE}
+        sizes = {
+            "pages": pages,
+            "slots": slots,
+            "most_revocable": MOST_REVOCABLE,
+            "asynchronous": False,
+        }
         self.cache = Cache(SimpleNamespace(copy_page=copy, copy_state=copy, **sizes))
         self.planner = Planner(self.cache, StepCosts(CostShares(), 1e-2, 1e-3), LIMITS["cpu"])
         self.added = 0

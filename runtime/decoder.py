@@ -58,7 +58,7 @@ class Decoder:
 
 
 class TunedNetwork(Network):
-    revocable = MOST_REVOCABLE
+    most_revocable = MOST_REVOCABLE
 
     def __init__(self, decoder: Decoder, weights: Weights, tied: bool) -> None:
         """If the head is `tied`, it is the embedding, unless the checkpoint has another."""

@@ -67,7 +67,7 @@ class Model:
         if type(ops) is TorchOperations:
             self.path = "plain"
         self.vocab_size = network.vocab_size
-        self.revocable = network.revocable
+        self.most_revocable = network.most_revocable
         self.cost_shares = network.cost_shares()
 
         self.pages, self.slots, self.max_length = self._load(options)
@@ -75,7 +75,9 @@ class Model:
             running = min(self.limits.sequences, self.slots - math.ceil(self.slots / 4))
             self.limits = self.limits._replace(sequences=running)
         # `forward` returns before it is done, and its result may be dropped without harm.
-        self.asynchronous = self.device.type == "cuda" and (self.revocable > 0 or not self.slots)
+        self.asynchronous = self.device.type == "cuda" and (
+            self.most_revocable > 0 or not self.slots
+        )
         self._run = network.runner()
         if self.device.type == "cuda" or not isinstance(ops, TorchOperations):
             torch.set_num_threads(1)  # what is left to it is too small to wake threads for
@@ -120,7 +122,7 @@ class Model:
 
     def _trial(self, longest: int) -> int:
         """The working memory of the largest step, with room to sample from it."""
-        self._ops.allocate_cache(self.limits.rows // PAGE_SIZE, slots=1)
+        self._ops.allocate_cache(pages=1, slots=1)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         logits = self._network.runner()(largest_step(self.limits, longest))
@@ -132,8 +134,8 @@ def largest_step(limits: Limits, longest: int) -> list[Span]:
     spans, outputs, length = [], limits.outputs, min(longest, limits.rows)
     for start in range(0, limits.rows, length):
         rows = min(length, limits.rows - start)
-        # The sequences may overwrite each other's cache, since only the step's memory is measured.
-        pages = list(range(math.ceil(rows / PAGE_SIZE)))
+        # They all overwrite one page and one state, since only the step's memory is measured.
+        pages = [0] * math.ceil(rows / PAGE_SIZE)
         spans.append(Span([0] * rows, 0, pages, min(rows, outputs)))
         outputs -= spans[-1].outputs
     return spans[: limits.sequences]

@@ -28,7 +28,7 @@ class Network(ABC):
     head_parameters: int
     row_parameters: int  # those in the layers that one token passes through
     expert_parameters = 0  # of all the routed experts, chosen or not
-    revocable = 0  # how many tokens a recurrent state can stay behind its sequence
+    most_revocable = 0  # how many tokens a recurrent state can stay behind its sequence
     paged = True  # False if keys and values are part of that state
 
     def cost_shares(self) -> CostShares:

@@ -40,7 +40,7 @@ _CONFIG = SimpleNamespace(
 def disagreement(
     make: Callable[[Geometry], Operations], geometry: Geometry, device: torch.device
 ) -> str | None:
-    """Runs a small random model that has each of this model's kinds of layer."""
+    """Runs a small random model that has this model's head sizes, and experts or state if it does."""
     network = miniature(geometry, device)
     tuned = make(network.geometry)
     reference = TorchOperations(network.geometry, Precision(torch.float32, tuned.int8), device)

@@ -15,7 +15,8 @@ class Storage(Protocol):
 
     pages: int
     slots: int  # 0 if the model has no recurrent state
-    revocable: int  # how many tokens a state can stay behind its sequence
+    most_revocable: int  # how many tokens a state can stay behind its sequence
+    asynchronous: bool  # whether a token is parsed while the next pass runs
 
     def copy_page(self, source: int, target: int) -> None: ...
 
@@ -33,7 +34,9 @@ class Cache:
     def __init__(self, storage: Storage) -> None:
         self.slots = StateSlots(storage.slots, storage.copy_state)
         self.pages = PagePool(storage.pages, storage.copy_page, self.slots.forget)
-        self._revocable = storage.revocable
+        self._most_revocable = storage.most_revocable
+        # A token that is parsed late is rolled back after the state has moved on by one more.
+        self._decoding_slack = int(storage.asynchronous)
 
     def find(self, sequence: Sequence) -> Hit:
         """It goes on from the sequence's bookmark, so asking at every step costs little."""
@@ -62,7 +65,7 @@ class Cache:
     def start(self, sequence: Sequence, hit: Hit) -> None:
         if self.slots.size:
             sequence.state = self.slots.claim(hit.snapshot, sequence.id)
-            sequence.settled = hit.snapshot.settled if hit.snapshot else 0
+            sequence.absorbed = hit.snapshot.absorbed if hit.snapshot else 0
         sequence.pages = self.pages.claim(hit.path, hit.cached, len(sequence.tokens))
         sequence.computed = hit.cached
         # Snapshot where this prompt leaves the cached prefix: later prompts often branch there too.
@@ -81,13 +84,13 @@ class Cache:
         if sequence.state is None:
             return sequence.pending
         ahead = (mark - sequence.computed for mark in sequence.landmarks)
-        return min([sequence.pending, *(gap + self._revocable for gap in ahead if gap > 0)])
+        return min([sequence.pending, *(gap + self._most_revocable for gap in ahead if gap > 0)])
 
     def draft_room(self, sequence: Sequence, wanted: int) -> int:
         """A state must be able to leave out a whole draft, and the step's tokens before it."""
         if sequence.state is None:
             return wanted
-        return max(min(wanted, self._revocable - sequence.pending), 0)
+        return max(min(wanted, self._most_revocable - sequence.pending), 0)
 
     def span(self, sequence: Sequence, count: int, draft: list[int]) -> Span:
         """Its next tokens. If the pass then fails, call `discard_state`."""
@@ -97,9 +100,10 @@ class Cache:
         if sequence.state is None:
             return span
         # Replaying costs a little, so only a prompt's chunk leaves out as much as it can.
-        replayed = start - sequence.settled
-        revocable = min(self._revocable, len(tokens) + (replayed if count > 1 else 0))
-        sequence.settled = start + len(tokens) - revocable
+        replayed = start - sequence.absorbed
+        slack = replayed if count > 1 else min(replayed, self._decoding_slack)
+        revocable = min(self._most_revocable, len(tokens) + slack)
+        sequence.absorbed = start + len(tokens) - revocable
         return span._replace(state=sequence.state, replayed=replayed, revocable=revocable)
 
     def advance(self, sequence: Sequence, count: int) -> None:
@@ -114,7 +118,7 @@ class Cache:
         if not sequence.pages:
             return
         sequence.computed = min(sequence.computed, len(sequence.tokens))
-        if sequence.settled > sequence.computed or not sequence.computed:
+        if sequence.absorbed > sequence.computed or not sequence.computed:
             self.discard_state(sequence)
         self._save_state(sequence, give_up=True)
         sequence.bookmark = Bookmark.after(sequence.pages[: sequence.computed // PAGE_SIZE])
@@ -128,11 +132,11 @@ class Cache:
 
     def _save_state(self, sequence: Sequence, give_up: bool) -> None:
         if sequence.state is not None:
-            depth = sequence.settled // PAGE_SIZE
+            depth = sequence.absorbed // PAGE_SIZE
             page = sequence.pages[depth - 1] if depth else sequence.root
             tail = sequence.tokens.between(depth * PAGE_SIZE, sequence.computed)
             self.slots.save(
                 Snapshot(
-                    sequence.state, page, sequence.settled, tail, sequence.id if give_up else None
+                    sequence.state, page, sequence.absorbed, tail, sequence.id if give_up else None
                 )
             )

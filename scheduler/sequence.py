@@ -24,7 +24,7 @@ class Sequence:
     computed: int = 0
     cached: int | None = None  # prompt tokens found in the cache when it was first admitted
     state: int | None = None  # the slot of its recurrent state
-    settled: int = 0  # how many tokens that state has taken in
+    absorbed: int = 0  # how many tokens that state has taken in
     landmarks: set[int] = field(default_factory=set)  # positions where a snapshot is worth taking
     _final_ids: "array[int]" = field(default_factory=lambda: array("q"))  # of full, computed pages
 
@@ -44,4 +44,4 @@ class Sequence:
 
     def restart(self) -> None:
         self.pages, self._final_ids, self.state = [], array("q"), None
-        self.computed = self.settled = 0
+        self.computed = self.absorbed = 0

@@ -15,13 +15,13 @@ from scheduler.pages import Page
 
 @dataclass(eq=False)
 class Snapshot:
-    """A sequence can resume anywhere from `settled` to the end of `tail`, since the slot also
+    """A sequence can resume anywhere from `absorbed` to the end of `tail`, since the slot also
     holds the inputs of the tokens between.
     """
 
     slot: int
     page: Page
-    settled: int
+    absorbed: int
     tail: list[int]  # the tokens after the page
     given_up_by: int | None  # the sequence whose own slot it was, if it is not a copy
 
@@ -49,9 +49,9 @@ class StateSlots:
                 reaches = [
                     (start + common_length(snapshot.tail, wanted), snapshot)
                     for snapshot in snapshots
-                    if snapshot.settled <= limit
-                    and snapshot.tail[: snapshot.settled - start]
-                    == wanted[: snapshot.settled - start]
+                    if snapshot.absorbed <= limit
+                    and snapshot.tail[: snapshot.absorbed - start]
+                    == wanted[: snapshot.absorbed - start]
                 ]
                 if reaches:
                     return max(reaches, key=lambda reach: reach[0])
@@ -71,7 +71,7 @@ class StateSlots:
         """`state` names a running sequence's slot, which is copied unless it is given up."""
         is_given_up = state.given_up_by is not None
         for other in self._by_page.get(state.page, ()):
-            if other.settled <= state.settled and other.tail[: len(state.tail)] == state.tail:
+            if other.absorbed <= state.absorbed and other.tail[: len(state.tail)] == state.tail:
                 self._by_use.move_to_end(other)
                 if is_given_up:
                     self.release(state.slot)

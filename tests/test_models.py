@@ -100,7 +100,8 @@ def test_fp8_checkpoint_is_expanded_at_load(name, block, tmp_path):
         codes = (packed[key] * 4).to(torch.float8_e4m3fn)
         rows, columns = block or codes.shape
         scales = 2.0 ** -torch.randint(1, 4, (len(codes) // rows, codes.shape[1] // columns))
-        packed |= {key: codes, f"{key}_scale_inv": scales if block else scales[0, 0]}
+        ending = "scale" if name == "qwen3" and not block else "scale_inv"
+        packed |= {key: codes, f"{key}_{ending}": scales if block else scales[0, 0]}
         expanded[key] = codes.float() * torch.kron(scales, torch.ones(rows, columns))
     save_file(expanded, file, {"format": "pt"})
     reference = copy.deepcopy(AutoModelForCausalLM.from_pretrained(tmp_path).requires_grad_(False))

@@ -21,10 +21,19 @@ class World:
     A state holds the text that it has taken in, and then the tokens that wait in its ring.
     """
 
-    def __init__(self, pages=POOL, max_rows=24, sequences=4, slots=0, revocable=MOST_REVOCABLE):
-        self.pages, self.slots, self.revocable = pages, slots, revocable
+    def __init__(
+        self,
+        pages=POOL,
+        max_rows=24,
+        sequences=4,
+        slots=0,
+        revocable=MOST_REVOCABLE,
+        asynchronous=False,
+    ):
+        self.pages, self.slots, self.most_revocable = pages, slots, revocable
         self.places = [[None] * PAGE_SIZE for _ in range(pages)]
         self.states = [None] * slots
+        self.asynchronous = asynchronous
         self.cache = Cache(self)
         self.limits = Limits(max_rows, 14, sequences)
         self.planner = Planner(self.cache, StepCosts(CostShares(), 1e-3, 1e-4), self.limits)
@@ -86,9 +95,9 @@ class World:
         if self.slots:
             owner, taken, ring = self.states[span.state] if span.start else (tenant, b"", b"")
             assert (owner, taken + ring[: span.replayed]) == (tenant, before)
-            settled = len(text) - span.revocable
-            assert len(taken) <= settled and span.revocable <= self.revocable
-            self.states[span.state] = tenant, text[:settled], text[settled:]
+            absorbed = len(text) - span.revocable
+            assert len(taken) <= absorbed and span.revocable <= self.most_revocable
+            self.states[span.state] = tenant, text[:absorbed], text[absorbed:]
 
     def text(self, sequence):
         return bytes(sequence.tokens.between(0, len(sequence.tokens)))
@@ -104,7 +113,7 @@ class Machine(RuleBasedStateMachine):
 
     @initialize(state=st.sampled_from([(0, 0), (5, MOST_REVOCABLE), (9, MOST_REVOCABLE), (5, 0)]))
     def start(self, state):
-        self.world = World(slots=state[0], revocable=state[1])
+        self.world = World(slots=state[0], revocable=state[1], asynchronous=state[0] == 9)
 
     @rule(
         shared=st.integers(1, 100),
@@ -197,6 +206,19 @@ def test_every_turn_of_agents_with_state_resumes_from_the_last_one():
                 assert sequence.cached >= len(history) - (21 if agent % 2 else 61)
             # Some clients send a reply back as it was, and others without its thought.
             history += (opener + reply if agent % 2 else [7, 7, 7, *reply[3:]]) + [6] * 20
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_rolling_back_the_newest_token_costs_a_model_with_state_one_row(asynchronous):
+    world = World(pages=20, slots=6, asynchronous=asynchronous)
+    sequence = world.add([1] * 10, 60)
+    for _ in range(50):
+        world.step()
+    if asynchronous:  # The next pass has started by the time that the token is parsed.
+        world.compute(sequence, world.cache.span(sequence, world.planner.plan()[sequence], []))
+    sequence.tokens.roll_back(1)
+    world.planner.requeue(sequence)
+    assert world.step() == {sequence: 1}
 
 
 def test_a_sequence_that_is_often_requeued_keeps_one_slot():

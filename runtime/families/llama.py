@@ -55,6 +55,9 @@ def minimax_m2(model: Blueprint) -> Decoder:
     config, rope, layers = model.config, model.rope(partial=True), []
     config.expect(qk_norm_type="per_layer", use_qk_norm=True, scoring_func="sigmoid")
     config.expect(use_routing_bias=True, attn_type_list=[1] * config.num_hidden_layers)
+    config.expect(layernorm_full_attention_beta=1, layernorm_mlp_beta=1)
+    # These describe dense layers, shared experts and linear attention, none of which it has.
+    config.ignore("mlp_intermediate_size", "shared_moe_mode", "layernorm_linear_attention_beta")
     config.expect(rotary_dim=2 * len(rope.frequencies))
     for _, scope in model.layers():
         attention, heads = scope / "self_attn", model.heads(rope)

@@ -19,7 +19,8 @@ def nemotron_h(model: Blueprint) -> Decoder:
     config, layers = model.config, []
     config.expect(mamba_hidden_act="silu", norm_eps=model.epsilon, rms_norm_eps=model.epsilon)
     config.expect(mamba_state_dim=config.ssm_state_size, mamba_num_groups=config.n_groups)
-    config.expect(num_query_groups=config.num_key_value_heads)
+    config.expect(num_query_groups=config.num_key_value_heads, attention_head_dim=model.head_size)
+    config.ignore("time_step_rank")  # Only the first Mamba has such a projection.
     config.ignore("chunk_size", "expand", "use_mamba_kernels", "residual_in_fp32")
     config.ignore("moe_shared_expert_overlap", "rescale_prenorm_residual", "intermediate_size")
     config.ignore("time_step_min", "time_step_max", "time_step_floor")  # for initialisation

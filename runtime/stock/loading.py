@@ -64,7 +64,7 @@ def load_stock(
 def _dequantizing(config: Any) -> dict[str, Any]:
     if not (stated := getattr(config, "quantization_config", None)):
         return {}
-    method = stated.get("quant_method")
+    method = stated.get("quant_method") or f"ModelOpt's {stated.get('quant_algo')}"
     if method not in DEQUANTIZED:
         raise refusal(
             f"it is quantised with {method}, and only {' and '.join(DEQUANTIZED)} can be read"

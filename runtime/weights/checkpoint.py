@@ -128,7 +128,8 @@ class StoredWeights(Weights):
         tensor = tensor.mT if transposed else tensor
         if tensor.is_floating_point() and tensor.itemsize > 1:
             return tensor[index] if len(index) > 1 else tensor.index_select(0, index[0])
-        scale_name = f"{name}_scale_inv"
+        # Both names stand for a factor, despite the `inv`.
+        scale_name = f"{name}_scale_inv" if self.shape(f"{name}_scale") is None else f"{name}_scale"
         if not tensor.is_floating_point() or scale_name not in self._entries:
             raise LoadError(
                 f"Tensor {name} is {tensor.dtype}, and the checkpoint has no scales for it. "
