@@ -40,7 +40,7 @@ _CONFIG = SimpleNamespace(
 def disagreement(
     make: Callable[[Geometry], Operations], geometry: Geometry, device: torch.device
 ) -> str | None:
-    """Runs a small random model that has this model's head sizes, and experts or state if it does."""
+    """Runs a small random model that has this one's head sizes, and its experts or state."""
     network = miniature(geometry, device)
     tuned = make(network.geometry)
     reference = TorchOperations(network.geometry, Precision(torch.float32, tuned.int8), device)

@@ -21,6 +21,9 @@ WIDE_ROWS = TILE_ROWS // 2 - 1
 SHAPES = [(rows, 1) for rows in range(1, TILE_ROWS + 1)]
 SHAPES += [(rows, 2) for rows in range(1, WIDE_ROWS + 1)]
 CACHE_LINE = 64
+# With a pointer for each row, LLVM runs out of registers, and some heights ran at a third of the
+# speed. One address can add a stride or twice a stride for free.
+ROWS_PER_POINTER = 3
 
 
 class Grid(NamedTuple):
@@ -94,6 +97,11 @@ def _load(builder: Any, address: Any, kind: Any) -> Any:
     return builder.load(builder.bitcast(address, kind.as_pointer()), align=2)
 
 
+def _opaque(builder: Any, value: Any) -> Any:
+    """The same value, which LLVM can no longer relate to any other. It emits no instruction."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], False)
+
+
 def _emit_step(
     builder: Any, kinds: tuple[Any, Any], lefts: list[Any], rights: list[Any], sums: list[list[Any]]
 ) -> None:
@@ -146,9 +154,14 @@ def _emit_tile(
         ]
         for start in range(0, panels * PANEL * steps, line_elements):
             emit_prefetch(builder, element(ahead, loop.index, I64(start)))
-        _emit_step(
-            builder, kinds, [element(left, I64(row), step) for row in range(rows)], rights, sums
-        )
+        firsts = range(0, rows, ROWS_PER_POINTER)
+        bases = [_opaque(builder, element(left, I64(row), step)) for row in firsts]
+        lefts = [
+            element((base, left[1]), I64(row), I64(0))
+            for base in bases
+            for row in range(ROWS_PER_POINTER)
+        ]
+        _emit_step(builder, kinds, lefts[:rows], rights, sums)
     for place, total in cells:
         builder.store(builder.load(total), builder.bitcast(place, FLOATS.as_pointer()), align=4)
 
