@@ -74,10 +74,9 @@ class Model:
         if self.slots:  # The rest are left for snapshots.
             running = min(self.limits.sequences, self.slots - math.ceil(self.slots / 4))
             self.limits = self.limits._replace(sequences=running)
+        self.can_roll_back = self.most_revocable > 0 or not self.slots
         # `forward` returns before it is done, and its result may be dropped without harm.
-        self.asynchronous = self.device.type == "cuda" and (
-            self.most_revocable > 0 or not self.slots
-        )
+        self.asynchronous = self.device.type == "cuda" and self.can_roll_back
         self._run = network.runner()
         if self.device.type == "cuda" or not isinstance(ops, TorchOperations):
             torch.set_num_threads(1)  # what is left to it is too small to wake threads for

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from runtime.batch import Span
 from runtime.decoder import TunedNetwork
-from runtime.families.blueprint import Blueprint
+from runtime.families.blueprint import HEAD_NORMS, Blueprint
 from runtime.families.fields import Fields
 from runtime.geometry import Geometry, Recurrence, Routing
 from runtime.layers.parameters import Vectors
@@ -71,7 +71,7 @@ def _mixers(model: Blueprint, geometry: Geometry) -> Iterator[Block]:
         # rounding.
         scale, window = min(heads.scale, heads.size**-0.5), heads.window and _WINDOW
         small = replace(heads, scale=scale, window=window, value_size=heads.size, borrows=None)
-        yield model.attention(model.root, small, bias=True, head_norms=("q_norm", "k_norm"))
+        yield model.attention(model.root, small, bias=True, head_norms=HEAD_NORMS)
     if geometry.recurrences:
         recurrence = replace(geometry.recurrences[0], heads=2, key_heads=1)
         yield _linear_attention(model, recurrence, geometry.convolutions[0].taps)

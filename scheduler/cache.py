@@ -40,8 +40,7 @@ class Cache:
 
     def find(self, sequence: Sequence) -> Hit:
         """It goes on from the sequence's bookmark, so asking at every step costs little."""
-        tokens, root = sequence.tokens, sequence.root
-        limit = 0 if sequence.uncached else len(tokens) - 1  # The last token must give logits.
+        tokens, root, limit = sequence.tokens, sequence.root, sequence.reusable
         known = sequence.bookmark.path() if sequence.bookmark else []
         path, matched = self.pages.match(root, tokens, limit, known[: limit // PAGE_SIZE])
         sequence.bookmark = Bookmark.after(path[: matched // PAGE_SIZE])

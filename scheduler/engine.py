@@ -54,7 +54,7 @@ class Engine:
         self.cache = Cache(model)
         self._model = model
         self._vocabulary = vocabulary
-        self._drafting = drafting and (model.most_revocable > 0 or not model.slots)
+        self._drafting = drafting and model.can_roll_back
         self._costs = _measure(model)
         self._planner = Planner(self.cache, self._costs, model.limits)
         self._unsettled: list[Job] = []  # their newest token is parsed during the next pass

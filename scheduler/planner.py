@@ -133,13 +133,14 @@ class Planner:
 
     def _leader(self, sequence: Sequence, least: int) -> tuple[Sequence, int] | None:
         """Another sequence that is about to compute at least this much of its start."""
-        reusable = 0 if sequence.uncached else len(sequence.tokens) - 1
+        if least > sequence.reusable:
+            return None
         # Comparing a few tokens rules most sequences out, however long they are.
         sample = least - WORTH_WAITING, least
-        for other in self.running if least <= reusable else ():
+        for other in self.running:
             is_behind = other.root is sequence.root and other.computed < least
             if is_behind and other.tokens.between(*sample) == sequence.tokens.between(*sample):
-                shared = min(sequence.tokens.shared_with(other.tokens), reusable)
+                shared = min(sequence.tokens.shared_with(other.tokens), sequence.reusable)
                 if shared >= least:
                     other.landmarks.add(shared)
                     return other, shared

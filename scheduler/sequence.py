@@ -32,6 +32,11 @@ class Sequence:
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
+    @property
+    def reusable(self) -> int:
+        """How many of its tokens may come from the cache. The last one must give logits."""
+        return 0 if self.uncached else len(self.tokens) - 1
+
     def outputs(self, count: int) -> int:
         """How many rows of logits its next `count` tokens need."""
         return count if self.uncached else int(count == self.pending)

@@ -3,9 +3,8 @@
 import triton
 import triton.language as tl
 
-LOWEST = tl.constexpr(
-    -1e30
-)  # A NaN ranks here, so that even a spoilt row chooses distinct experts.
+# A NaN ranks here, so that even a spoilt row chooses distinct experts.
+LOWEST = tl.constexpr(-1e30)
 
 
 @triton.jit

@@ -18,6 +18,7 @@ from runtime.layers.residual import Block, Layer, Normed
 from runtime.weights.lazy import Lazy, concatenate, constant
 from runtime.weights.scope import Scope
 
+HEAD_NORMS = ("q_norm", "k_norm")
 ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU, "relu2": SQUARED_RELU}
 
 
@@ -179,6 +180,10 @@ class Blueprint:
 
         last = scope.tensor("bias", channels) if bias else constant(0, channels)
         return [*map(tap, range(taps)), last]
+
+    def decay_rates(self, scope: Scope, heads: int) -> Lazy:
+        """A recurrence's rates are negative, and are stored as the logarithms of their sizes."""
+        return scope.tensor("A_log", heads).map(lambda logs: -logs.exp())
 
     def layer(self, scope: Scope, mixer: Block, feed_forward: Block) -> Layer:
         return Layer(

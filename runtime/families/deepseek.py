@@ -5,7 +5,7 @@ import math
 import torch
 
 from runtime.decoder import Decoder
-from runtime.families.blueprint import Blueprint
+from runtime.families.blueprint import HEAD_NORMS, Blueprint
 from runtime.families.fields import Unsupported
 from runtime.families.rope import pairs_to_halves, read_rope
 from runtime.geometry import Routing
@@ -35,7 +35,7 @@ def glm4_moe(model: Blueprint) -> Decoder:
             model.heads(rope),
             bias=config.attention_bias,
             output_bias=False,
-            head_norms=("q_norm", "k_norm") if config.use_qk_norm else (),
+            head_norms=HEAD_NORMS if config.use_qk_norm else (),
         )
         layers.append(model.layer(scope, mixer, _feed_forward(model, scope / "mlp", index)))
     return _decoder(model, layers)

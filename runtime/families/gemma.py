@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from runtime.decoder import Decoder
-from runtime.families.blueprint import Blueprint
+from runtime.families.blueprint import HEAD_NORMS, Blueprint
 from runtime.families.fields import Unsupported
 from runtime.families.rope import read_rope
 from runtime.geometry import Heads, Routing
@@ -15,8 +15,6 @@ from runtime.layers.parameters import Linear, Norm, Scalar, Vectors
 from runtime.layers.residual import Block, Layer, Normed, Sum
 from runtime.weights.lazy import constant
 from runtime.weights.scope import Scope
-
-HEAD_NORMS = ("q_norm", "k_norm")
 
 
 def gemma3(model: Blueprint) -> Decoder:

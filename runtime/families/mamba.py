@@ -24,7 +24,7 @@ def mamba2(
     projection = model.linear(scope / "in_proj", sum(widths), bias=bias)
     filters = model.filters(scope / "conv1d", channels, taps, conv_bias)
     convolved = torch.cat([c, b, x])
-    rates = scope.tensor("A_log", heads).map(lambda logs: -logs.exp())
+    rates = model.decay_rates(scope, heads)
     return LinearAttention(
         recurrence,
         projection.take(torch.cat([convolved, steps, gates])),

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from runtime.decoder import Decoder
-from runtime.families.blueprint import Blueprint
+from runtime.families.blueprint import HEAD_NORMS, Blueprint
 from runtime.geometry import Recurrence, Rope, Routing
 from runtime.layers.attention import Attention
 from runtime.layers.feed_forward import Gated
@@ -14,8 +14,6 @@ from runtime.layers.recurrent import LinearAttention
 from runtime.layers.residual import Block, Sum
 from runtime.weights.lazy import constant
 from runtime.weights.scope import Scope
-
-HEAD_NORMS = ("q_norm", "k_norm")
 
 
 def qwen2(model: Blueprint) -> Decoder:
@@ -81,7 +79,7 @@ def _delta_net(model: Blueprint, scope: Scope) -> LinearAttention:
     else:
         widths = {"qkv": channels, "a": heads, "b": heads, "z": heads * size}
         projection = fuse([model.linear(scope / f"in_proj_{p}", n) for p, n in widths.items()])
-    rates = scope.tensor("A_log", heads).map(lambda logs: -logs.exp())
+    rates = model.decay_rates(scope, heads)
     norm = scope.tensor("norm.weight", size).take(torch.arange(size).repeat(heads))
     return LinearAttention(
         recurrence,

@@ -43,9 +43,8 @@ class StockNetwork(Network):
         self._model = load_stock(config, options, dtype, device, fetch)
         self._config = self._model.config.get_text_config(decoder=True)
         self._device = device
-        self._parts: list[
-            tuple[slice, int]
-        ] = []  # each sequence's rows and slot, while a batch runs
+        # While a batch runs, this has each sequence's rows and state slot.
+        self._parts: list[tuple[slice, int]] = []
         self._states: dict[int, Any] = {}  # transformers' own caches, by slot
         self._recurrent = False
         self._probe = torch.arange(3, 3 + PROBE_TOKENS, device=device) % self._config.vocab_size
