@@ -62,8 +62,8 @@ def test_matches_to_rounding_in_lower_precision(name, dtype, int8, tmp_path):
     # Rounding can change a choice of experts, or of keys under Gemma 4's sharp attention.
     found = errors(model, reference)
     assert found.median() < 0.06
-    if name in DENSE and name != "gemma4_text":
-        assert found.max() < 0.08
+    if name in (*DENSE, "gemma2", "lfm2") and name != "gemma4_text":
+        assert found.max() < (0.08 if name == "ministral3" else 0.06)
 
 
 @pytest.mark.parametrize("name", [*TUNED, "gemma2", "phimoe"])
@@ -75,9 +75,13 @@ def test_the_reference_operations_match(name, tmp_path, monkeypatch):
     assert worst_error(model, reference, wrong_guesses=3) < 2e-4
 
 
-def test_float16_runs_on_the_reference_operations(tmp_path):
-    reference = save_random(make_config("qwen3_5_text"), tmp_path)
-    assert worst_error(load(tmp_path, dtype="float16"), reference) < 0.02
+@pytest.mark.parametrize(
+    ("name", "allowed"),
+    [("qwen3", 0.01), ("mistral", 0.01), ("gemma2", 0.01), ("qwen3_5_text", 0.02)],
+)
+def test_float16_runs_on_the_reference_operations(name, allowed, tmp_path):
+    reference = save_random(make_config(name), tmp_path)
+    assert worst_error(load(tmp_path, dtype="float16"), reference) < allowed
 
 
 @pytest.mark.parametrize(
