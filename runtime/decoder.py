@@ -22,8 +22,8 @@ from runtime.layers.parameters import Linear, Norm, Scalar, Vectors, find
 from runtime.layers.residual import Layer
 from runtime.network import Network
 from runtime.operations import Operations, Rows
-from runtime.weights.checkpoint import Weights
 from runtime.weights.lazy import equal
+from runtime.weights.source import Weights
 
 HEAD = "lm_head.weight"
 
@@ -88,6 +88,7 @@ class TunedNetwork(Network):
 
     def load(self, ops: Operations) -> None:
         self._ops = ops
+        self._weights.download()
         head, table = self._decoder.head, self._decoder.embedding.table
         # As in transformers, a head that is stored and differs overrides tie_word_embeddings.
         if self._tied and (not self._weights.shape(HEAD) or equal(head.weight, table.weight)):

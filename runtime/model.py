@@ -23,15 +23,9 @@ from runtime.reference import TorchOperations
 from runtime.resources import free_memory, usable_cores
 from runtime.selfcheck import disagreement
 from runtime.sizing import CachePlan, Units, check_length, plan_cache
-from runtime.weights.checkpoint import (
-    Fetch,
-    Progress,
-    RandomWeights,
-    StoredWeights,
-    Weights,
-    no_fetch,
-    stored_dtype,
-)
+from runtime.weights.checkpoint import StoredWeights, stored_dtype
+from runtime.weights.random import RandomWeights
+from runtime.weights.source import Fetch, Progress, Weights, no_fetch
 
 log = logging.getLogger("reins")
 

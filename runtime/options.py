@@ -1,6 +1,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from runtime.weights.gguf.header import Header
+
 
 @dataclass(frozen=True)
 class ModelOptions:
@@ -15,3 +17,4 @@ class ModelOptions:
     int8: bool = False
     remote_code: bool = False
     random_weights: bool = False
+    gguf: Header | None = None  # If it is set, it stands for config.json and names the weights.

@@ -17,7 +17,7 @@ from runtime.layers.recurrent import LinearAttention, ShortConvolution
 from runtime.layers.residual import Block
 from runtime.operations import Operations, Precision
 from runtime.reference import TorchOperations
-from runtime.weights.checkpoint import RandomWeights
+from runtime.weights.random import RandomWeights
 from runtime.weights.scope import Scope
 
 # A prompt past one block of keys; then a mixed batch with a shared prefix; then one of decodes.

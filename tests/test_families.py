@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from runtime import families
 from runtime.batch import Span
 from runtime.layers.feed_forward import MLP
-from runtime.weights.checkpoint import RandomWeights
+from runtime.weights.random import RandomWeights
 from tests.families import (
     DENSE,
     EXPERTS,

@@ -9,9 +9,9 @@ from runtime.families.blueprint import Blueprint
 from runtime.families.fields import Fields, Unsupported
 from runtime.geometry import Heads
 from runtime.layers.parameters import find
-from runtime.weights.checkpoint import Weights
 from runtime.weights.quantized import METHODS
 from runtime.weights.scope import Scope
+from runtime.weights.source import Weights
 
 FAMILIES: dict[str, Callable[[Blueprint], Decoder]] = {
     "deepseek_v3": deepseek.deepseek_v3,

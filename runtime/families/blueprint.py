@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import torch
-
 from runtime.decoder import HEAD, Decoder
 from runtime.families.fields import Fields, Unsupported
 from runtime.families.rope import read_rope
@@ -139,13 +137,13 @@ class Blueprint:
             own = (scope / expert / name for expert in range(count) for name in names)
             apart = concatenate([each.tensor("weight", outputs, inputs) for each in own])
 
-            def read(rows: torch.Tensor) -> torch.Tensor:
+            def found() -> Lazy:
                 if not (stored := scope.shape(stacked)):
-                    return apart[rows]
+                    return apart
                 transposed = stored != shape and stored == (count, inputs, shape[1])
-                return scope.stacked(stacked, *shape, transposed=transposed)[rows]
+                return scope.stacked(stacked, *shape, transposed=transposed)
 
-            return Lazy(apart.shape, read)
+            return Lazy(apart.shape, lambda rows: found().read(rows), lambda: found().runs)
 
         width = width or self.width
         down = Linear(matrices("down_proj", ["down_proj"], width, size), experts=count)

@@ -9,8 +9,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from runtime.errors import LoadError, one_line, refusal
 from runtime.options import ModelOptions
 from runtime.resources import free_memory
-from runtime.weights.checkpoint import Fetch, weight_files
+from runtime.weights.checkpoint import weight_files
 from runtime.weights.names import NON_TEXT_MODALITIES
+from runtime.weights.source import Fetch
 
 # These are expanded as they load. Their own kernels would be code fetched from the hub.
 DEQUANTIZED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}

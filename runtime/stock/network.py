@@ -23,7 +23,7 @@ from runtime.stock import attention as hook
 from runtime.stock.linears import replace_experts, replace_linears
 from runtime.stock.loading import load_stock
 from runtime.stock.norms import replace_norms
-from runtime.weights.checkpoint import Fetch
+from runtime.weights.source import Fetch
 
 MIXERS = ("ShortConv", "ShortConvolution", "GatedDeltaNet", "Mamba2Mixer", "InklingAttention")
 CACHE_KEYWORDS = ("cache", "cache_params", "past_key_values")

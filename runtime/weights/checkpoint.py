@@ -2,11 +2,8 @@
 
 import json
 import math
-import zlib
-from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,54 +14,10 @@ from torch import Tensor
 from runtime.errors import LoadError
 from runtime.weights.names import canonical, is_unused
 from runtime.weights.quantized import MXFP4_BLOCK, expand_fp8, expand_mxfp4
-
-Progress = Callable[[float], None]  # called with the share that is done
-Fetch = Callable[[list[str]], None]  # called with the names of files that are not there yet
-Shape = tuple[int, ...]
+from runtime.weights.source import MAPPED_BYTES, Fetch, Progress, Shape, Weights, no_fetch
 
 SINGLE_FILE = "model.safetensors"
-MAPPED_BYTES = 128 << 20  # What is read stays resident until its file is closed.
 _DTYPES = {"F32": torch.float32, "F16": torch.float16}
-
-
-def no_fetch(_names: list[str]) -> None:
-    """For a folder that has all that it will get."""
-
-
-class Weights(ABC):
-    @abstractmethod
-    def read(self, name: str, shape: Shape, axes: int, transposed: bool, rows: Tensor) -> Tensor:
-        """Some rows of a tensor, whose first `axes` axes together number its rows.
-        If it is `transposed`, it is stored with its last two axes swapped.
-        """
-
-    def shape(self, name: str) -> Shape | None:
-        return None
-
-    def finish(self) -> list[str]:
-        """Lets go of what reading needed, and returns the names that were never asked for."""
-        return []
-
-
-class RandomWeights(Weights):
-    """For timing and checking. They keep activations near 1, and are the same each time."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._tensor = lru_cache(maxsize=4)(self._generate)
-
-    def read(self, name: str, shape: Shape, axes: int, transposed: bool, rows: Tensor) -> Tensor:
-        return self._tensor(name, shape).flatten(0, axes - 1)[rows]
-
-    def finish(self) -> list[str]:
-        self._tensor.cache_clear()
-        return []
-
-    def _generate(self, name: str, shape: Shape) -> Tensor:
-        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        noise = torch.randn(shape, generator=generator, device=self._device)
-        is_factor = "norm" in name or "scal" in name
-        return (1 + noise / 8 if is_factor else noise.div_(shape[-1] ** 0.5)).bfloat16()
 
 
 class _Entry(NamedTuple):
@@ -74,6 +27,8 @@ class _Entry(NamedTuple):
 
 
 class StoredWeights(Weights):
+    format = "safetensors"
+
     def __init__(
         self,
         folder: Path,
@@ -101,7 +56,11 @@ class StoredWeights(Weights):
         return entries
 
     def shape(self, name: str) -> Shape | None:
-        return self._entries[name].shape if name in self._entries else None
+        is_listed = "_entries" in vars(self)
+        return self._entries[name].shape if is_listed and name in self._entries else None
+
+    def download(self) -> None:
+        _ = self._entries
 
     def read(self, name: str, shape: Shape, axes: int, transposed: bool, rows: Tensor) -> Tensor:
         if self._mapped > MAPPED_BYTES:

@@ -3,13 +3,23 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from runtime.weights.packed import Layout, Packed, join, unpacked
+
 CHUNK_ELEMENTS = 2 << 20
 CHUNK_ROWS = 64  # A chunk is a multiple of this, so that it fills whole panels on CPU.
+
+
+class Run(NamedTuple):
+    """Neighbouring rows that are stored alike."""
+
+    layout: Layout | None  # None if they are not quantised
+    rows: int
 
 
 @dataclass(frozen=True)
@@ -17,17 +27,36 @@ class Lazy:
     """Like a tensor, it has a shape, and indexing it with row numbers gives those rows."""
 
     shape: tuple[int, ...]
-    read: Callable[[Tensor], Tensor]
+    read: Callable[[Tensor], Tensor | Packed]  # Rows are packed if they have one layout.
+    list_runs: Callable[[], list[Run]] | None = None  # Without it, nothing is quantised.
 
     def __getitem__(self, rows: Tensor) -> Tensor:
-        return self.read(rows)
+        return unpacked(self.read(rows))
+
+    @property
+    def runs(self) -> list[Run]:
+        return self.list_runs() if self.list_runs else [Run(None, self.shape[0])]
+
+    @property
+    def layout(self) -> Layout | None:
+        """The one that all its rows have, if there is one."""
+        first, *others = self.runs
+        return None if others else first.layout
 
     def whole(self) -> Tensor:
         return self[torch.arange(self.shape[0])]
 
     def take(self, order: Tensor) -> "Lazy":
         """These rows, in this order."""
-        return Lazy((len(order), *self.shape[1:]), lambda rows: self[order[rows]])
+
+        def list_runs() -> list[Run]:
+            runs = self.runs
+            ends = torch.tensor([run.rows for run in runs]).cumsum(0)
+            owners = torch.bucketize(order, ends, right=True)
+            taken = torch.stack(owners.unique_consecutive(return_counts=True), dim=1).tolist()
+            return _merged([Run(runs[owner].layout, rows) for owner, rows in taken])
+
+        return Lazy((len(order), *self.shape[1:]), lambda rows: self.read(order[rows]), list_runs)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Lazy":
         """Applies `function` to each element, in float32."""
@@ -42,15 +71,17 @@ def concatenate(parts: Sequence[Lazy]) -> Lazy:
     starts = list(accumulate((part.shape[0] for part in parts), initial=0))
     ends = torch.tensor(starts[1:])
 
-    def read(rows: Tensor) -> Tensor:
+    def read(rows: Tensor) -> Tensor | Packed:
         owners = torch.bucketize(rows, ends, right=True)
-        pieces = [parts[i][rows[owners == i] - starts[i]] for i in owners.unique().tolist()]
+        pieces = [parts[i].read(rows[owners == i] - starts[i]) for i in owners.unique().tolist()]
         if len(pieces) == 1:
             return pieces[0]
-        joined = torch.cat([piece.to(pieces[0].device) for piece in pieces])
-        return joined[owners.argsort(stable=True).argsort()]
+        return _joined(pieces)[owners.argsort(stable=True).argsort()]
 
-    return Lazy((starts[-1], *parts[0].shape[1:]), read)
+    def list_runs() -> list[Run]:
+        return _merged([run for part in parts for run in part.runs])
+
+    return Lazy((starts[-1], *parts[0].shape[1:]), read, list_runs)
 
 
 def chunks(rows: int, shape: Sequence[int]) -> Iterator[Tensor]:
@@ -62,3 +93,16 @@ def chunks(rows: int, shape: Sequence[int]) -> Iterator[Tensor]:
 def equal(first: Lazy, second: Lazy) -> bool:
     runs = chunks(first.shape[0], first.shape)
     return all(torch.equal(first[rows].float(), second[rows].float()) for rows in runs)
+
+
+def _joined(pieces: Sequence[Tensor | Packed]) -> Tensor | Packed:
+    packed = [piece for piece in pieces if isinstance(piece, Packed)]
+    if len(packed) == len(pieces) and all(each.layout == packed[0].layout for each in packed):
+        return join(packed)
+    tensors = [unpacked(piece) for piece in pieces]
+    return torch.cat([tensor.to(tensors[0].device) for tensor in tensors])
+
+
+def _merged(runs: Sequence[Run]) -> list[Run]:
+    alike = groupby(runs, key=lambda run: run.layout)
+    return [Run(layout, sum(run.rows for run in own)) for layout, own in alike]

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
-from runtime.weights.checkpoint import Weights
-from runtime.weights.lazy import Lazy
+from runtime.weights.lazy import Lazy, Run
+from runtime.weights.source import Shape, Weights
 
 
 @dataclass(frozen=True)
@@ -17,15 +17,20 @@ class Scope:
         return Scope(self.weights, f"{self.prefix}{name}.")
 
     def tensor(self, name: str, *shape: int) -> Lazy:
-        return Lazy(shape, partial(self.weights.read, self.prefix + name, shape, 1, False))
+        return self._lazy(name, shape, 1, False)
 
     def stacked(self, name: str, *shape: int, transposed: bool = False) -> Lazy:
         """A tensor whose first axis is the expert, as all the experts' rows end to end.
         If it is `transposed`, each matrix is stored as [inputs, outputs].
         """
-        read = partial(self.weights.read, self.prefix + name, shape, 2, transposed)
-        return Lazy((math.prod(shape[:2]), *shape[2:]), read)
+        return self._lazy(name, shape, 2, transposed)
 
-    def shape(self, name: str) -> tuple[int, ...] | None:
-        """The stored shape, if there is such a tensor. Asking this downloads the checkpoint."""
+    def shape(self, name: str) -> Shape | None:
         return self.weights.shape(self.prefix + name)
+
+    def _lazy(self, name: str, shape: Shape, axes: int, transposed: bool) -> Lazy:
+        name, rows = self.prefix + name, math.prod(shape[:axes])
+        read = partial(self.weights.read, name, shape, axes, transposed)
+        return Lazy(
+            (rows, *shape[axes:]), read, lambda: [Run(self.weights.layout(name, shape), rows)]
+        )

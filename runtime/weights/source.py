@@ -1,0 +1,47 @@
+"""What every kind of checkpoint offers: tensors, by the names that the families use."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from torch import Tensor
+
+from runtime.weights.packed import Layout, Packed
+
+Progress = Callable[[float], None]  # called with the share that is done
+Fetch = Callable[[list[str]], None]  # called with the names of files that are not there yet
+Shape = tuple[int, ...]
+
+MAPPED_BYTES = 128 << 20  # What is read stays resident until its file is closed.
+
+
+def no_fetch(_names: list[str]) -> None:
+    """For a folder that has all that it will get."""
+
+
+class Weights(ABC):
+    """Memory is planned before `download`, so only `read` may need the large files."""
+
+    format: str  # in a few words, such as "GGUF Q4_K_M" or "AWQ"
+
+    @abstractmethod
+    def read(
+        self, name: str, shape: Shape, axes: int, transposed: bool, rows: Tensor
+    ) -> Tensor | Packed:
+        """Some rows of a tensor, whose first `axes` axes together number its rows.
+        If it is `transposed`, it is stored with its last two axes swapped.
+        """
+
+    def layout(self, name: str, shape: Shape) -> Layout | None:
+        """That of the rows which `read` gives. Before `download` it may be an estimate."""
+        return None
+
+    def shape(self, name: str) -> Shape | None:
+        """The stored shape, if there is known to be such a tensor."""
+        return None
+
+    def download(self) -> None:  # noqa: B027
+        """Fetches the files that are missing, and refuses those that are damaged."""
+
+    def finish(self) -> list[str]:
+        """Lets go of what reading needed, and returns the names that were never asked for."""
+        return []
