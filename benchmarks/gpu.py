@@ -1,6 +1,6 @@
 """Speed on real shapes with random weights, beside transformers' generate_batch.
 
-    python -m benchmarks.gpu [--shape qwen3-0.6b] [--int8] [--alone] [--device cuda]
+    python -m benchmarks.gpu [--shape qwen3-0.6b] [--quantize int4] [--alone] [--device cuda]
 
 It drives the model and the sampler directly, so it needs no download and nothing but torch,
 transformers, Triton, Numba and psutil. HTTP, planning and parsing are not in these figures. For
@@ -88,7 +88,7 @@ def step_seconds(model, sequences, shared, own, new):
 def ours(config, args, crowd):
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
-        settings = {"kv_cache_memory": 4 << 30, "random_weights": True, "int8": args.int8}
+        settings = {"kv_cache_memory": 4 << 30, "random_weights": True, "quantize": args.quantize}
         model = Model(ModelOptions(Path(folder), args.device, "bfloat16", **settings))
     jobs = (crowd[:1], REPLY), ([[t for prompt in crowd[:32] for t in prompt]], 1), (crowd, REPLY)
     solo, prefill, many = [[generate(model, *job) for _ in range(2)][1] for job in jobs]
@@ -126,7 +126,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--shape", action="append", choices=SHAPES)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--int8", action="store_true")
+    parser.add_argument("--quantize", choices=["int8", "int4"])
     parser.add_argument("--alone", action="store_true", help="leave out generate_batch")
     parser.add_argument("--save", type=Path, metavar="FOLDER")
     args = parser.parse_args()

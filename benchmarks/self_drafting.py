@@ -3,13 +3,13 @@
     python -m benchmarks.self_drafting [MODEL]
 
 The model writes stories as `race.py` asks for them. Each copy then predicts every token with the
-same random draws, which gives the guesses that it would have drafted. Step times are measured, but
-for the 4-bit copy: it has no kernel, and is given the int8 copy's time scaled by their sizes.
+same random draws, which gives the guesses that it would have drafted. Step times are measured.
 """
 
 import statistics
 import sys
 import time
+from dataclasses import replace
 
 import torch
 from transformers import AutoTokenizer
@@ -21,7 +21,6 @@ from logits.settings import Sampling
 from runtime.batch import Span
 from runtime.model import Model
 from runtime.options import ModelOptions
-from runtime.weights.checkpoint import StoredWeights
 
 SETTINGS = Sampling(128, 0.8, top_p=0.95, top_k=40)
 PAGES, GROUP, LONGEST = range(8), 32, 6
@@ -65,24 +64,6 @@ def steps_needed(hits, length):
     return steps
 
 
-def load_in_four_bits(options):
-    """Each group of weights gets 16 levels, and a scale and an offset of 16 bits each."""
-    exact = StoredWeights.read
-
-    def read(*arguments):
-        values = exact(*arguments)
-        if values.dim() == 1:
-            return values
-        groups = values.float().view(-1, GROUP)
-        low, high = groups.aminmax(dim=1, keepdim=True)
-        step = (high - low).clamp(min=1e-9) / 15
-        return (((groups - low) / step).round() * step + low).view_as(values).bfloat16()
-
-    StoredWeights.read = read
-    model, StoredWeights.read = Model(options), exact
-    return model
-
-
 def main():
     folder = downloaded((sys.argv[1:] or ["HuggingFaceTB/SmolLM2-360M-Instruct"])[0])
     options = ModelOptions(folder, "cpu", kv_cache_memory=1 << 28)
@@ -93,17 +74,16 @@ def main():
         prompt = tokenizer.apply_chat_template(ask, add_generation_prompt=True)["input_ids"]
         texts.append(write(model, prompt, story))
     checks = [step_seconds(model, length + 1) for length in range(LONGEST + 1)]
-    int8 = Model(ModelOptions(folder, "cpu", kv_cache_memory=1 << 28, int8=True))
-    guess = step_seconds(int8, 1)
     print("steps of 1 row and more, in ms:", *(f"{seconds * 1e3:.1f}" for seconds in checks))
-    for name, copy, share in (("int8", int8, 1), ("4-bit", load_in_four_bits(options), 5 / 8)):
-        hits = agreement(copy, texts)
+    for name in ("int8", "int4"):
+        copy = Model(replace(options, quantize=name))
+        hits, guess = agreement(copy, texts), step_seconds(copy, 1)
         gain, length = max(
-            (len(hits) * checks[0] / steps_needed(hits, n) / (checks[n] + n * guess * share), n)
+            (len(hits) * checks[0] / steps_needed(hits, n) / (checks[n] + n * guess), n)
             for n in range(1, LONGEST + 1)
         )
         print(
-            f"{name}: {statistics.mean(hits):.0%} right at {guess * share * 1e3:.1f} ms a guess;",
+            f"{name}: {statistics.mean(hits):.0%} right at {guess * 1e3:.1f} ms a guess;",
             f"at best {gain:.2f} times as fast, with drafts of {length}",
         )
 

@@ -18,10 +18,11 @@ from runtime.geometry import (
     Recurrence,
 )
 from runtime.layers.feed_forward import Embedding, Experts
-from runtime.layers.parameters import Linear, Norm, Scalar, Vectors, find
+from runtime.layers.linear import Linear
+from runtime.layers.parameters import Norm, Scalar, Vectors, find
 from runtime.layers.residual import Layer
 from runtime.network import Network
-from runtime.operations import Operations, Rows
+from runtime.operations import Operations, Precision, Rows
 from runtime.weights.lazy import equal
 from runtime.weights.source import Weights
 
@@ -82,23 +83,30 @@ class TunedNetwork(Network):
         if routing:
             self.row_parameters += self.expert_parameters * routing.chosen // routing.experts
 
-    def weight_bytes(self, ops: Operations) -> int:
-        total = sum(linear.nbytes(ops) for linear in find(self._decoder, Linear))
-        return total - self._decoder.head.nbytes(ops) if self._tied and not ops.int8 else total
+    @property
+    def format(self) -> str:
+        return self._weights.format
+
+    def weight_bytes(self, precision: Precision) -> int:
+        head = self._decoder.head
+        has_head = not self._tied or self._weights.shape(HEAD)
+        linears = [each for each in find(self._decoder, Linear) if has_head or each is not head]
+        return sum(linear.nbytes(precision) for linear in linears)
+
+    def download(self) -> None:
+        self._weights.download()
 
     def load(self, ops: Operations) -> None:
         self._ops = ops
-        self._weights.download()
+        self.download()
         head, table = self._decoder.head, self._decoder.embedding.table
         # As in transformers, a head that is stored and differs overrides tie_word_embeddings.
-        if self._tied and (not self._weights.shape(HEAD) or equal(head.weight, table.weight)):
-            head.weight = table.weight
-        shared = head.weight is table.weight and not ops.int8
+        shared = self._tied and (not self._weights.shape(HEAD) or equal(head.weight, table.weight))
         parts: list[Linear | Norm | Vectors | Scalar]
         parts = find(self._decoder, (Linear, Norm, Vectors, Scalar))
         for part in parts:
             if part is head and shared:
-                head.matrix = table.matrix
+                head.share(table)
             else:
                 part.load(ops)
         unused = self._decoder.unused

@@ -46,10 +46,10 @@ class Model:
         self.own_length = max_length(config)
         check_length(options, self.own_length)
         self.device = choose_device(options.device)
-        precision = Precision(_choose_dtype(options, config, self.device, fetch), options.int8)
+        precision = Precision(_choose_dtype(options, config, self.device, fetch), options.quantize)
         self.precision = str(precision.dtype).removeprefix("torch.")
-        if options.int8:
-            self.precision += ", int8 weights"
+        if options.quantize:
+            self.precision += f", {options.quantize} weights"
 
         network = _choose_network(config, options, precision.dtype, self.device, progress, fetch)
         self.limits = LIMITS[self.device.type]
@@ -98,7 +98,7 @@ class Model:
     def _load(self, options: ModelOptions) -> CachePlan:
         """Loads the weights if they leave room for a cache, and then allocates that."""
         network, ops = self._network, self._ops
-        self._plan(options, network.weight_bytes(ops))
+        self._plan(options, network.weight_bytes(ops.precision))
         network.load(ops)
         longest = options.max_model_len or self.own_length
         plan = self._plan(options, self._trial(longest) if self.device.type == "cuda" else 0)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from runtime.batch import Span
 from runtime.geometry import Geometry
-from runtime.operations import Operations
+from runtime.operations import Operations, Precision
 
 
 class CostShares(NamedTuple):
@@ -39,7 +39,7 @@ class Network(ABC):
         return CostShares(widths / row, self.head_parameters / row, experts, chosen)
 
     @abstractmethod
-    def weight_bytes(self, ops: Operations) -> int:
+    def weight_bytes(self, precision: Precision) -> int:
         """How much memory `load` will still take."""
 
     @abstractmethod

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from runtime.batch import PAGE_SIZE, Batch
 from runtime.geometry import Activation, Convolution, Geometry, Heads, Recurrence, Routing
 from runtime.weights.lazy import Lazy
+from runtime.weights.packed import Layout
 
 Runner = Callable[[Batch], Tensor]
 Rows: TypeAlias = Any  # [rows, width], in a form that only the operations may look into
@@ -23,7 +24,7 @@ Owner = TypeVar("Owner")
 @dataclass(frozen=True)
 class Precision:
     dtype: torch.dtype
-    int8: bool = False  # for the weights of linear layers
+    rounding: str | None = None  # of the weights of linear layers; see `rounding.LAYOUTS`
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,12 @@ class Matrix:
 
     weight: Tensor
     bias: Tensor | None
-    scales: Tensor | None  # for each output, if the weight is int8
+    layout: Layout | None  # if it is packed
+    inputs: int
     outputs: int  # of one expert, before any gating
     experts: int
     gate: Activation | None  # If it is set, the first half of the outputs gates the second.
+    fields: dict[str, Tensor] = field(default_factory=dict)  # those that are not within `weight`
 
 
 class HeadNorms(NamedTuple):
@@ -49,12 +52,6 @@ class Rotation(NamedTuple):
     cos: Tensor
     sin: Tensor
     query_scales: Tensor | None
-
-
-def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Rounds each row to int8, and returns it with its scale."""
-    scales = (weight.abs().amax(dim=1).float() / 127).clamp_(min=1e-30)
-    return (weight / scales[:, None]).round_().to(torch.int8), scales
 
 
 def _end_to_end(
@@ -76,7 +73,7 @@ class Operations(ABC):
     def __init__(self, geometry: Geometry, precision: Precision, device: torch.device) -> None:
         self.geometry = geometry
         self.dtype = precision.dtype
-        self.int8 = precision.int8
+        self.precision = precision
         self.device = device
         self.has_graphs = False  # whether a pass has been replayed from a CUDA graph
         self.cache = torch.empty(0)  # [pages, page_elements]
@@ -146,18 +143,22 @@ class Operations(ABC):
     @abstractmethod
     def matrix(
         self,
-        weight: Lazy | Tensor,
+        weight: Lazy,
         bias: Tensor | None = None,
         *,
         experts: int = 1,
         gate: Activation | None = None,
-        exact: bool = False,
     ) -> Matrix:
-        """`weight` is [experts * outputs, inputs]. An `exact` one is never quantised."""
+        """`weight` is [experts * outputs, inputs]. If it has a layout, it stays packed, and its
+        `order` is left to the caller.
+        """
 
     @abstractmethod
     def vector(self, weight: Tensor) -> Tensor:
         """Any small tensor, kept in float32."""
+
+    def indices(self, numbers: Sequence[int]) -> Tensor:
+        return torch.tensor(numbers, device=self.device)
 
     @abstractmethod
     def begin(self, batch: Batch) -> None: ...
@@ -174,6 +175,14 @@ class Operations(ABC):
     @abstractmethod
     def split(self, x: Rows, widths: Sequence[int]) -> Sequence[Rows]:
         """Views of neighbouring columns."""
+
+    @abstractmethod
+    def concatenate(self, parts: Sequence[Rows]) -> Rows:
+        """Their columns, side by side."""
+
+    @abstractmethod
+    def select(self, x: Rows, columns: Tensor) -> Rows:
+        """These columns, in this order. They come from `indices`."""
 
     @abstractmethod
     def keep_outputs(self, x: Rows) -> Rows:

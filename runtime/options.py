@@ -14,7 +14,7 @@ class ModelOptions:
     max_model_len: int | None = None
     kv_cache_memory: int | None = None  # bytes
     threads: int | None = None
-    int8: bool = False
+    quantize: str | None = None  # "int8" or "int4"
     remote_code: bool = False
     random_weights: bool = False
     gguf: Header | None = None  # If it is set, it stands for config.json and names the weights.

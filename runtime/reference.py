@@ -12,8 +12,10 @@ from torch.nn import functional
 from runtime import formulas
 from runtime.batch import PAGE_SIZE, Batch
 from runtime.geometry import Activation, Convolution, Heads, Recurrence, Routing
-from runtime.operations import HeadNorms, Matrix, Operations, Rotation, Routes, Runner, quantize
+from runtime.operations import HeadNorms, Matrix, Operations, Rotation, Routes, Runner
 from runtime.weights.lazy import Lazy, chunks
+from runtime.weights.packed import Packed
+from runtime.weights.planes import from_planes, to_planes
 
 
 class DeviceBatch(NamedTuple):
@@ -48,24 +50,37 @@ class TorchOperations(Operations):
 
     def matrix(
         self,
-        weight: Lazy | Tensor,
+        weight: Lazy,
         bias: Tensor | None = None,
         *,
         experts: int = 1,
         gate: Activation | None = None,
-        exact: bool = False,
     ) -> Matrix:
-        count, inputs = weight.shape
-        rounded = self.int8 and not exact
-        stored = self._allocate(count, inputs, torch.int8 if rounded else self.dtype)
-        scales = torch.empty(count, device=self.device) if rounded else None
+        """A packed one has each row's planes end to end, and its fields apart."""
+        (count, inputs), stored = weight.shape, dict[str, Tensor]()
         for rows in chunks(count, weight.shape):
-            values, place = weight[rows].to(self.device), slice(int(rows[0]), int(rows[-1]) + 1)
-            if scales is not None:
-                values, scales[place] = quantize(values)
-            stored[place] = values
+            for name, part in self._parts_to_store(weight, rows).items():
+                if name not in stored:
+                    stored[name] = self._allocate(count, part.shape[1], part.dtype)
+                stored[name][int(rows[0]) : int(rows[-1]) + 1] = part
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        return Matrix(stored, bias, scales, count // experts, experts, gate)
+        if weight.layout and weight.layout.table:
+            stored["table"] = self.vector(torch.tensor(weight.layout.table))
+        values = stored.pop("weight")
+        return Matrix(values, bias, weight.layout, inputs, count // experts, experts, gate, stored)
+
+    def _parts_to_store(self, weight: Lazy, rows: Tensor) -> dict[str, Tensor]:
+        if not weight.layout:
+            return {"weight": weight[rows].to(self.device).to(self.dtype)}
+        own = weight.packed(rows).map(lambda tensor: tensor.to(self.device)).in_whole_periods()
+        return {"weight": torch.cat(to_planes(own.codes, own.layout.bits), dim=1), **own.fields}
+
+    def _rows_of(self, matrix: Matrix, rows: Tensor | slice) -> Tensor:
+        if not matrix.layout:
+            return matrix.weight[rows]
+        codes = from_planes(matrix.weight[rows], matrix.layout.bits)[:, : matrix.inputs]
+        fields = {name: matrix.fields[name][rows] for name in matrix.layout.fields}
+        return Packed(matrix.layout, codes, fields).unpack().to(self.dtype)
 
     def vector(self, weight: Tensor) -> Tensor:
         return torch.empty(weight.shape, device=self.device).copy_(weight)
@@ -90,12 +105,18 @@ class TorchOperations(Operations):
         self, table: Matrix, columns: range, scale: float = 1.0, add_to: Tensor | None = None
     ) -> Tensor:
         tokens = self.rows.tokens[self.rows.outputs] if self._outputs_only else self.rows.tokens
-        found = table.weight[:, columns.start : columns.stop][tokens]
+        found = self._rows_of(table, tokens)[:, columns.start : columns.stop].contiguous()
         return _deliver(found if scale == 1 else found * scale, found, False, add_to)
 
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         parts: Sequence[Tensor] = x.split(list(widths), dim=1)
         return parts
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=1)
+
+    def select(self, x: Tensor, columns: Tensor) -> Tensor:
+        return x.index_select(1, columns)
 
     def keep_outputs(self, x: Tensor) -> Tensor:
         self._outputs_only = True
@@ -152,10 +173,7 @@ class TorchOperations(Operations):
 
     def _expert(self, matrix: Matrix, expert: int) -> tuple[Tensor, Tensor | None]:
         own = slice(expert * matrix.outputs, (expert + 1) * matrix.outputs)
-        weight = matrix.weight[own]
-        if matrix.scales is not None:
-            weight = (weight * matrix.scales[own, None]).to(self.dtype)
-        return weight, None if matrix.bias is None else matrix.bias[own]
+        return self._rows_of(matrix, own), None if matrix.bias is None else matrix.bias[own]
 
     def _pages(self, heads: Heads) -> tuple[Tensor, Tensor]:
         """Keys and values, each as [pages, kv heads, PAGE_SIZE, size]."""

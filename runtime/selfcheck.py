@@ -43,10 +43,12 @@ def disagreement(
     """Runs a small random model that has this one's head sizes, and its experts or state."""
     network = miniature(geometry, device)
     tuned = make(network.geometry)
-    reference = TorchOperations(network.geometry, Precision(torch.float32, tuned.int8), device)
+    reference = TorchOperations(
+        network.geometry, replace(tuned.precision, dtype=torch.float32), device
+    )
     ours, expected = (_logits(network, ops) for ops in (tuned, reference))
     error = float(((ours - expected).norm(dim=1) / expected.norm(dim=1)).max())
-    allowed = 1e-3 if tuned.dtype == torch.float32 and not tuned.int8 else 5e-2
+    allowed = 1e-3 if tuned.precision == Precision(torch.float32) else 5e-2
     return None if error < allowed else f"their logits are off by {error:.1%}"
 
 

@@ -42,7 +42,7 @@ def plan_cache(
     budget = options.kv_cache_memory or max(least, int(spare * share))
     if budget > spare:
         remedy = "Lower --kv-cache-memory" if options.kv_cache_memory else "Lower --max-model-len"
-        remedy = remedy if spare > 0 else "Choose a smaller model or --quantize int8"
+        remedy = remedy if spare > 0 else "Choose a smaller model or --quantize"
         raise LoadError(
             f"Not enough memory: {_size(free)} is free, but the model needs "
             f"{_size(needed + WORKING_MEMORY)} and the KV cache {_size(budget)}. "

@@ -19,19 +19,22 @@ from runtime.selfcheck import disagreement
 rope = Rope(tuple(0.5**n for n in range(12)))
 attention = Heads(6, 2, 24, 24, 0.2, rope, window=9), Heads(2, 2, 24, 24, 0.2, softcap=3.0, sinks=True)
 geometry = Geometry(attention, (Convolution(1, 4),), (Recurrence(2, 1, 20, 40, True),), Routing(8, 2))
-for int8 in (False, True):
-    make = lambda own: CpuOperations(own, Precision(torch.bfloat16, int8), 384, 2)
+for rounding in (None, "int4"):
+    make = lambda own: CpuOperations(own, Precision(torch.bfloat16, rounding), 384, 2)
     assert (fault := disagreement(make, geometry, torch.device("cpu"))) is None, fault
+from tests.test_packed import CHECKED_ON_EVERY_CPU, check_cpu_kernels
+for name in CHECKED_ON_EVERY_CPU:
+    check_cpu_kernels(name)
 """
 # AVX-512 BF16's tiles and bfloat16 operands, with its one special instruction spelled out.
 WIDE = """
 from runtime.cpu import target
-target.LANES, target.TILE_ROWS, target.PANEL = 16, 12, 32
-target.PAIRED_OPERANDS, target.NATIVE_PAIRS, target.INTEGER_PAIRS = True, False, ""
+target.LANES, target.TILE_ROWS, target.PANEL, target.TASK_COLUMNS = 16, 12, 32, 64
+target.PAIRED_OPERANDS, target.NATIVE_PAIRS, target.BYTE_PRODUCTS = True, False, ""
 """
 ASSEMBLY = """
 from numba import njit
-from runtime.cpu.machine import BFLOAT, BYTE, FLOAT, SHORT, pointer
+from runtime.cpu.machine import BFLOAT, FLOAT, pointer
 from runtime.cpu.target import PAIRED_OPERANDS
 from runtime.cpu.tiles import Grid, multiply
 operand = BFLOAT if PAIRED_OPERANDS else FLOAT
@@ -39,9 +42,11 @@ operand = BFLOAT if PAIRED_OPERANDS else FLOAT
 def product(at, n):
     out = Grid(pointer(at, FLOAT), n)
     multiply(Grid(pointer(at, operand), n), n, Grid(pointer(at, BFLOAT), n), n, n, out, True, pointer(at, BFLOAT))
-    multiply(Grid(pointer(at, SHORT), n), n, Grid(pointer(at, BYTE), n), n, n, out, False, pointer(at, BYTE))
 product.compile("(int64, int64)")
 print(*product.inspect_asm().values())
+from runtime.cpu.packed_product import Product, compiled, emit_product
+from runtime.weights.rounding import INT4
+print(compiled(INT4, emit_product, Product)._library.get_asm_str())
 """
 
 
@@ -72,10 +77,15 @@ def test_kernels_are_right_in_the_shape_that_avx512_bf16_takes(tmp_path):
 @pytest.mark.parametrize(
     ("cpu", "features", "instructions"),
     [
-        ("x86-64", "+sse2", ["mulps", "pmaddwd"]),
-        ("haswell", AVX2, ["vfmadd231ps", "vpmaddwd", "%ymm"]),
-        ("skylake-avx512", f"{AVX2},+avx512f,+avx512bw", ["vfmadd231ps", "vpmaddwd", "%zmm"]),
-        ("znver4", f"{AVX2},+avx512f,+avx512bw,+avx512bf16,+avx512vnni", ["vdpbf16ps", "%zmm"]),
+        ("x86-64", "+sse2", ["mulps"]),
+        ("haswell", AVX2, ["vfmadd231ps", "vpmaddubsw", "%ymm"]),
+        ("alderlake", f"{AVX2},+avxvnni", ["vfmadd231ps", "vpdpbusd", "%ymm"]),
+        ("skylake-avx512", f"{AVX2},+avx512f,+avx512bw", ["vfmadd231ps", "vpmaddubsw", "%zmm"]),
+        (
+            "znver4",
+            f"{AVX2},+avx512f,+avx512bw,+avx512bf16,+avx512vnni",
+            ["vdpbf16ps", "vpdpbusd", "%zmm"],
+        ),
     ],
 )
 def test_products_are_vectorised(cpu, features, instructions, tmp_path):

@@ -54,10 +54,10 @@ def test_matches_transformers_batched_chunked_and_past_its_window(name, tmp_path
 
 
 @pytest.mark.parametrize("name", [*TUNED, "gemma2", "lfm2_moe"])
-@pytest.mark.parametrize(("dtype", "int8"), [("bfloat16", False), ("float32", True)])
-def test_matches_to_rounding_in_lower_precision(name, dtype, int8, tmp_path):
+@pytest.mark.parametrize(("dtype", "quantize"), [("bfloat16", None), ("float32", "int8")])
+def test_matches_to_rounding_in_lower_precision(name, dtype, quantize, tmp_path):
     reference = save_random(make_config(name), tmp_path)
-    model = load(tmp_path, dtype=dtype, int8=int8)
+    model = load(tmp_path, dtype=dtype, quantize=quantize)
     assert model.path != "plain"
     # Rounding can change a choice of experts, or of keys under Gemma 4's sharp attention.
     found = errors(model, reference)
@@ -85,12 +85,12 @@ def test_float16_runs_on_the_reference_operations(name, allowed, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "int8"),
-    [(name, False) for name in ("qwen2", *EXPERTS, *RECURRENT)] + [("qwen3_5_moe_text", True)],
+    ("name", "quantize"),
+    [(name, None) for name in ("qwen2", *EXPERTS, *RECURRENT)] + [("qwen3_5_moe_text", "int4")],
 )
-def test_bfloat16_logits_are_identical_however_the_work_is_cut(name, int8, tmp_path):
+def test_bfloat16_logits_are_identical_however_the_work_is_cut(name, quantize, tmp_path):
     save_random(make_config(name), tmp_path)
-    model, other = (load(tmp_path, dtype="bfloat16", int8=int8, threads=n) for n in (1, 3))
+    model, other = (load(tmp_path, dtype="bfloat16", quantize=quantize, threads=n) for n in (1, 3))
     (alone,) = paged_logits(model, TEXTS[:1], [300])
     assert torch.equal(alone, paged_logits(model, TEXTS, [1], wrong_guesses=4)[0])
     assert torch.equal(alone, paged_logits(other, TEXTS, [7, 1, 64])[0])

@@ -191,12 +191,14 @@ def test_pickled_weights_are_never_loaded(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["lfm2_moe"])
-@pytest.mark.parametrize(("dtype", "int8"), [("float32", False), ("bfloat16", True)])
-def test_a_known_family_whose_mixer_is_renamed_is_refused(name, dtype, int8, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("dtype", "quantize"), [("float32", None), ("bfloat16", "int8")])
+def test_a_known_family_whose_mixer_is_renamed_is_refused(
+    name, dtype, quantize, tmp_path, monkeypatch
+):
     save_random(make_config(name), tmp_path)
     monkeypatch.setattr("runtime.stock.network.MIXERS", ("Renamed",))
     with pytest.raises(LoadError, match="off transformers"):
-        load(tmp_path, dtype=dtype, int8=int8)
+        load(tmp_path, dtype=dtype, quantize=quantize)
 
 
 def test_rounding_to_int8_is_not_blamed_on_the_model(tmp_path):
@@ -206,7 +208,7 @@ def test_rounding_to_int8_is_not_blamed_on_the_model(tmp_path):
         layer.mlp.up_proj.weight[:, 0] = 20
         layer.post_attention_layernorm.weight[0] = 0
     reference.save_pretrained(tmp_path)
-    assert 0.06 < worst_error(load(tmp_path, int8=True), reference) < 1
+    assert 0.06 < worst_error(load(tmp_path, quantize="int8"), reference) < 1
 
 
 def test_the_kernels_pass_their_check_at_an_attention_scale_of_one(tmp_path):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from runtime.cpu.arena import Arena, round_up
-from runtime.cpu.kernels.linear import TASK_COLUMNS
+from runtime.cpu.target import TASK_COLUMNS
 from runtime.cpu.views import View
 
 ROW_GAP = 32  # Rows a power of two apart would compete for one cache set.

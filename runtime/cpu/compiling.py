@@ -25,9 +25,10 @@ def _version() -> int:
         *sorted(folder.rglob("*.py")),
         folder.parent / "batch.py",
         folder.parent / "geometry.py",
+        folder.parent / "weights" / "packed.py",
     ]
     sources = b"".join(file.read_bytes() for file in files)
-    return int(_digest(sources + f"{target.LANES} {target.INTEGER_PAIRS}".encode()), 16)
+    return int(_digest(sources + f"{target.LANES} {target.NATIVE_PAIRS}".encode()), 16)
 
 
 # Numba's cache notices changes to a function's own file and closure, but not to what it calls.

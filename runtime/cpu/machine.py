@@ -17,7 +17,6 @@ Kind: TypeAlias = Any  # an example value, there for its type
 
 FLOAT = np.float32(0)
 BFLOAT = np.uint16(0)
-SHORT = np.int16(0)
 BYTE = np.int8(0)
 INDEX = np.int64(0)
 I32, I64 = ir.IntType(32), ir.IntType(64)
@@ -43,6 +42,11 @@ def pointer(_: Any, address: Any, kind: Any) -> Any:
         return convert(arguments[0], context.get_value_type(result))
 
     return result(address, kind), emit
+
+
+@intrinsic
+def address_of(_: Any, place: Any) -> Any:
+    return types.int64(place), lambda _c, builder, _s, given: builder.ptrtoint(given[0], I64)
 
 
 @type_callable(operator.add)

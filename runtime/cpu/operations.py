@@ -4,6 +4,7 @@ The residual stream and the results of linears are float32. What feeds a product
 `operand` type.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -33,15 +34,18 @@ from runtime.cpu.kernels import (
     recur,
     remember,
     rotate,
+    select,
 )
 from runtime.cpu.machine import BFLOAT, FLOAT
+from runtime.cpu.packed_product import INPUT_BYTES, product_address, unpacking_address
 from runtime.cpu.packing import pack
 from runtime.cpu.program import Program, Workers
-from runtime.cpu.target import PAIRED_OPERANDS, PANEL
+from runtime.cpu.target import PAIRED_OPERANDS, PANEL, TASK_COLUMNS
 from runtime.cpu.views import View
 from runtime.geometry import IDENTITY, Activation, Convolution, Geometry, Heads, Recurrence, Routing
 from runtime.operations import HeadNorms, Matrix, Operations, Precision, Runner
 from runtime.weights.lazy import Lazy
+from runtime.weights.packed import STRIP
 
 KINDS = {torch.float32: FLOAT, torch.bfloat16: BFLOAT}
 NO_WINDOW = 1 << 40
@@ -69,7 +73,8 @@ class CpuOperations(Operations):
         self._outputs_only = False
         self._recorded: dict[Callable[..., Buffer], tuple[Program, list[Tensor], Tensor]] = {}
         rooms = [
-            max_rows * linear.TASK_COLUMNS,
+            max_rows * TASK_COLUMNS,
+            embed.SCRATCH_SIZE,
             choose.scratch_size(geometry.routing.experts if geometry.routing else 0),
             *(attend.scratch_size(h.group, round_up(h.size, PANEL)) for h in geometry.attention),
             *(
@@ -99,18 +104,19 @@ class CpuOperations(Operations):
 
     def matrix(
         self,
-        weight: Lazy | Tensor,
+        weight: Lazy,
         bias: Tensor | None = None,
         *,
         experts: int = 1,
         gate: Activation | None = None,
-        exact: bool = False,
     ) -> Matrix:
-        dtype = torch.int8 if self.int8 and not exact else self.dtype
-        return pack(self._arena, weight, bias, dtype, experts, gate)
+        return pack(self._arena, weight, bias, self.dtype, experts, gate)
 
     def vector(self, weight: Tensor) -> Tensor:
         return self._arena.zeros(*weight.shape, dtype=torch.float32).copy_(weight)
+
+    def indices(self, numbers: Sequence[int]) -> Tensor:
+        return self._arena.zeros(len(numbers), dtype=torch.int64).copy_(torch.tensor(numbers))
 
     def begin(self, batch: Batch) -> None:
         if len(batch.tokens) > self._max_rows:
@@ -162,7 +168,8 @@ class CpuOperations(Operations):
         self._record(
             embed,
             table=table.weight.data_ptr(),
-            depth=_depth(table),
+            column_bytes=table.weight.shape[1] // TASK_COLUMNS,
+            unpacking=unpacking_address(table.layout) if table.layout else 0,
             first=columns.start,
             scale=scale,
             target=out.view,
@@ -173,6 +180,18 @@ class CpuOperations(Operations):
     def split(self, x: Buffer, widths: Sequence[int]) -> Sequence[Buffer]:
         starts = accumulate(widths, initial=0)
         return [x.columns(start, width) for start, width in zip(starts, widths, strict=False)]
+
+    def concatenate(self, parts: Sequence[Buffer]) -> Buffer:
+        widths = [part.width for part in parts]
+        out = self._like(parts[0], pointwise, sum(widths))
+        for part, own in zip(parts, self.split(out, widths), strict=True):
+            self._pointwise(part, IDENTITY, own)
+        return out
+
+    def select(self, x: Buffer, columns: Tensor) -> Buffer:
+        out = self._like(x, select, len(columns), x.memory.dtype)
+        self._record(select, source=x.view, target=out.view, columns=columns.data_ptr())
+        return out
 
     def keep_outputs(self, x: Buffer) -> Buffer:
         self._outputs_only = True
@@ -213,15 +232,7 @@ class CpuOperations(Operations):
         add_to: Buffer | None = None,
     ) -> Buffer:
         out = add_to or (x if in_place else self._like(times or x, pointwise, dtype=self._operand))
-        self._record(
-            pointwise,
-            source=_float_view(x),
-            times=_view(times),
-            target=out.view,
-            activation=activation,
-            scale=scale,
-            add=out is add_to,
-        )
+        self._pointwise(x, activation, out, times, scale, add=out is add_to)
         return out
 
     def linear(
@@ -235,13 +246,11 @@ class CpuOperations(Operations):
     ) -> Buffer:
         if routes and not x.fanout:
             x = self._sorted(x, routes)
-        row_scales = None
-        if matrix.scales is not None:
-            source, x = x, self._like(x, quantize, dtype=torch.int16)
-            row_scales = self._like(x, quantize, width=1)
-            self._record(
-                quantize, source=source.view, target=x.view, row_scales=row_scales.view.address
-            )
+        is_quantized = matrix.layout is not None and not matrix.layout.is_fp8
+        if is_quantized:
+            size = math.ceil(x.width / STRIP) * INPUT_BYTES
+            source, x = x, self._like(x, quantize, size, torch.int8)
+            self._record(quantize, source=source.view, target=x.view)
         elif x.memory.dtype != self._operand:
             x = self.activate(x, IDENTITY)
         if matrix.gate:
@@ -254,11 +263,12 @@ class CpuOperations(Operations):
             target=out.view,
             weight=matrix.weight.data_ptr(),
             bias=_address(matrix.bias),
-            scales=_address(matrix.scales),
-            row_scales=_view(row_scales).address,
             groups=routes.groups.view.address if routes else 0,
-            depth=_depth(matrix),
-            column_tasks=len(matrix.weight) // matrix.experts // linear.TASK_PANELS,
+            product=product_address(matrix.layout) if matrix.layout else 0,
+            quantized=is_quantized,
+            depth=round_up(matrix.inputs, 2),
+            column_bytes=matrix.weight.shape[1] // TASK_COLUMNS,
+            column_tasks=len(matrix.weight) // matrix.experts,
             scale=scale,
             add=out is add_to,
             gated=matrix.gate is not None,
@@ -380,6 +390,25 @@ class CpuOperations(Operations):
         )
         return out
 
+    def _pointwise(
+        self,
+        x: Buffer,
+        activation: Activation,
+        out: Buffer,
+        times: Buffer | None = None,
+        scale: float = 1.0,
+        add: bool = False,
+    ) -> None:
+        self._record(
+            pointwise,
+            source=_float_view(x),
+            times=_view(times),
+            target=out.view,
+            activation=activation,
+            scale=scale,
+            add=add,
+        )
+
     def _sorted(self, x: Buffer, routes: CpuRoutes) -> Buffer:
         out = self._like(replace(x, fanout=routes.chosen), gather, dtype=self._operand)
         self._record(gather, source=x.view, target=out.view, rows=routes.sources.view.address)
@@ -413,11 +442,6 @@ class CpuOperations(Operations):
 
     def _record(self, kernel: ModuleType, **arguments: Any) -> None:
         self._instructions.append(Instruction(kernel, kernel.Arguments(**arguments)))
-
-
-def _depth(matrix: Matrix) -> int:
-    _, lanes, _, steps = matrix.weight.shape
-    return lanes * steps
 
 
 def _address(tensor: Tensor | None) -> int:

@@ -1,45 +1,69 @@
-"""Lays a matrix out as the panels that `tiles` describes, a few rows at a time."""
+"""Lays a matrix out as `tiles` or `strips` describes, a few rows at a time."""
 
 import torch
 from torch import Tensor
 
 from runtime.cpu.arena import Arena, round_up
-from runtime.cpu.kernels.linear import TASK_COLUMNS
-from runtime.cpu.target import LANES, PANEL
+from runtime.cpu.target import LANES, PANEL, TASK_COLUMNS
 from runtime.geometry import Activation
-from runtime.operations import Matrix, quantize
+from runtime.operations import Matrix
 from runtime.weights.lazy import Lazy, chunks
+from runtime.weights.packed import STRIP, Packed
+from runtime.weights.planes import to_planes
 
 PADDING = -1
 
 
 def pack(
     arena: Arena,
-    weight: Lazy | Tensor,
+    weight: Lazy,
     bias: Tensor | None,
     dtype: torch.dtype,
     experts: int,
     gate: Activation | None,
 ) -> Matrix:
-    """Its weight is [panels, depth / steps, PANEL, steps]: a lane holds `steps` of one column."""
-    count, inputs = weight.shape
-    order, depth = _column_order(count // experts, experts, gate is not None), round_up(inputs, 2)
-    lane = torch.int16 if dtype == torch.int8 else torch.int32
-    steps = lane.itemsize // dtype.itemsize
-    panels = arena.zeros(len(order) // PANEL, depth // steps, PANEL, dtype=lane)
-    scales = arena.zeros(len(order), dtype=torch.float32) if dtype == torch.int8 else None
+    """Its weight is bytes, [tasks, the size of TASK_COLUMNS columns]."""
+    (count, inputs), layout = weight.shape, weight.layout
+    order = _column_order(count // experts, experts, gate is not None)
+    size = layout.row_bytes(inputs) if layout else round_up(inputs, 2) * dtype.itemsize
+    tasks = arena.zeros(len(order) // TASK_COLUMNS, TASK_COLUMNS * size, dtype=torch.uint8)
     for columns in chunks(len(order), weight.shape):
-        values = _padded(weight, order[columns])
-        if depth != inputs:
-            values = torch.nn.functional.pad(values, (0, depth - inputs))
-        if scales is not None:
-            values, scales[columns] = quantize(values)
-        lanes = values.to(dtype).contiguous().view(lane).unflatten(0, (-1, PANEL))
-        panels.narrow(0, int(columns[0]) // PANEL, len(lanes)).copy_(lanes.mT)
+        out = tasks.narrow(0, int(columns[0]) // TASK_COLUMNS, len(columns) // TASK_COLUMNS)
+        if layout:
+            _write_strips(weight.packed(order[columns].clamp(min=0)), order[columns], out)
+        else:
+            _write_panels(_padded(weight, order[columns]).to(dtype), out)
     if bias is not None:
         bias = arena.zeros(len(order), dtype=torch.float32).copy_(_padded(bias, order))
-    packed = panels.view(dtype).unflatten(2, (PANEL, steps))
-    return Matrix(packed, bias, scales, count // experts, experts, gate)
+    return Matrix(tasks, bias, layout, inputs, count // experts, experts, gate)
+
+
+def _write_panels(values: Tensor, out: Tensor) -> None:
+    if values.shape[1] % 2:
+        values = torch.nn.functional.pad(values, (0, 1))
+    lanes = values.contiguous().view(torch.int32).unflatten(0, (-1, PANEL))
+    out.view(torch.int32).view(len(lanes), -1, PANEL).copy_(lanes.mT)
+
+
+def _write_strips(rows: Packed, order: Tensor, out: Tensor) -> None:
+    layout, rows = rows.layout, rows.in_whole_periods()
+    # With no scale and no minimum, a column of padding has weights of zero.
+    fields = [
+        field.view(torch.uint8) * (order != PADDING)[:, None] for field in rows.fields.values()
+    ]
+    parts = [own.view(field.dtype) for own, field in zip(fields, rows.fields.values(), strict=True)]
+    if layout.is_fp8:
+        parts.append(rows.codes)
+    else:
+        strips = len(order), rows.codes.shape[1] // STRIP, -1
+        planes = [plane.view(strips) for plane in to_planes(rows.codes, layout.bits)]
+        parts.append(torch.cat(planes, dim=2) if len(planes) > 1 else planes[0])
+    records, start = out.view(len(out), rows.codes.shape[1] // layout.period, -1), 0
+    for part in parts:
+        own = part.reshape(len(out), TASK_COLUMNS, records.shape[1], -1).permute(0, 2, 3, 1)
+        end = start + own[0, 0].nbytes
+        records[:, :, start:end].view(part.dtype).unflatten(2, (-1, TASK_COLUMNS)).copy_(own)
+        start = end
 
 
 def _column_order(outputs: int, experts: int, gated: bool) -> Tensor:

@@ -1,7 +1,7 @@
 """The one matrix product that linears and attention share.
 
-The right side is cut into panels of PANEL columns. A float32 panel is [depth, PANEL]; a bfloat16 or
-int8 one is [depth / 2, PANEL, 2], so that one lane holds two steps of one column. Each sum is
+The right side is cut into panels of PANEL columns. A float32 panel is [depth, PANEL]; a bfloat16
+one is [depth / 2, PANEL, 2], so that one lane holds two steps of one column. Each sum is
 added up in depth order whatever the tile's shape, so a row's result does not depend on its batch.
 """
 
@@ -13,8 +13,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from runtime.cpu.machine import I32, I64, Kind, Pointer, call, emit_prefetch, kernel
-from runtime.cpu.target import INTEGER_PAIRS, LANES, NATIVE_PAIRS, PANEL, TILE_ROWS
-from runtime.cpu.vectors import FLOATS, WORDS, emit_multiply_add, emit_splat
+from runtime.cpu.target import LANES, NATIVE_PAIRS, PANEL, TILE_ROWS
+from runtime.cpu.vectors import FLOATS, WORDS, emit_load, emit_multiply_add, emit_splat
 
 # (rows, panels). With few rows, two panels at once give enough independent sums to hide latency.
 WIDE_ROWS = TILE_ROWS // 2 - 1
@@ -39,8 +39,6 @@ class _BFloatType(ir.Type):
 
 
 _HALVES = ir.VectorType(_BFloatType(), 2 * LANES)
-_SHORT_PAIRS = ir.VectorType(ir.IntType(16), 2 * LANES)
-_BYTE_PAIRS = ir.VectorType(ir.IntType(8), 2 * LANES)
 
 
 def _steps(kind: Any) -> int:
@@ -68,7 +66,7 @@ def _add_product(builder: Any, total: Any, a: Any, b: Any) -> Any:
     return emit_multiply_add(builder, builder.bitcast(a, FLOATS), builder.bitcast(b, FLOATS), total)
 
 
-def _dot_pairs(builder: Any, total: Any, a: Any, b: Any) -> Any:
+def dot_pairs(builder: Any, total: Any, a: Any, b: Any) -> Any:
     if NATIVE_PAIRS:
         halves = (builder.bitcast(side, _HALVES) for side in (a, b))
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *halves)
@@ -79,24 +77,6 @@ def _dot_pairs(builder: Any, total: Any, a: Any, b: Any) -> Any:
     return total
 
 
-def _dot_integers(builder: Any, total: Any, a: Any, b: Any) -> Any:
-    """Like `_dot_pairs`, for int16. The sums are int32, kept in the bits of a float vector."""
-    a, b = (builder.bitcast(side, _SHORT_PAIRS) for side in (a, b))
-    if INTEGER_PAIRS:
-        added = call(builder, INTEGER_PAIRS, WORDS, a, b)
-    else:
-        products = builder.mul(
-            *(builder.sext(side, ir.VectorType(I32, 2 * LANES)) for side in (a, b))
-        )
-        halves = (WORDS(list(range(half, 2 * LANES, 2))) for half in (0, 1))
-        added = builder.add(*(builder.shuffle_vector(products, products, half) for half in halves))
-    return builder.bitcast(builder.add(builder.bitcast(total, WORDS), added), FLOATS)
-
-
-def _load(builder: Any, address: Any, kind: Any) -> Any:
-    return builder.load(builder.bitcast(address, kind.as_pointer()), align=2)
-
-
 def _opaque(builder: Any, value: Any) -> Any:
     """The same value, which LLVM can no longer relate to any other. It emits no instruction."""
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], False)
@@ -105,20 +85,15 @@ def _opaque(builder: Any, value: Any) -> Any:
 def _emit_step(
     builder: Any, kinds: tuple[Any, Any], lefts: list[Any], rights: list[Any], sums: list[list[Any]]
 ) -> None:
-    """One lane's worth of depth: one step of float32 weights, or two of the narrower types."""
+    """One lane's worth of depth: one step of float32 weights, or two of bfloat16."""
     widened = kinds == (types.float32, types.uint16)
-    add_product = {types.uint16: _dot_pairs, types.int16: _dot_integers}.get(kinds[0], _add_product)
+    add_product = dot_pairs if kinds[0] == types.uint16 else _add_product
     for half in range(1 + widened):
-        if kinds[1] == types.int8:
-            columns = [
-                builder.sext(_load(builder, right, _BYTE_PAIRS), _SHORT_PAIRS) for right in rights
-            ]
-        else:
-            columns = [_load(builder, right, WORDS) for right in rights]
+        columns = [emit_load(builder, right, WORDS) for right in rights]
         if widened:
             columns = [_widen(builder, column, half) for column in columns]
         for left, row in zip(lefts, sums, strict=True):
-            factor = emit_splat(builder, _load(builder, builder.gep(left, [I64(half)]), I32))
+            factor = emit_splat(builder, emit_load(builder, builder.gep(left, [I64(half)]), I32))
             for column, total in zip(columns, row, strict=True):
                 builder.store(add_product(builder, builder.load(total), column, factor), total)
         # Loading the weights again for the second half is cheaper than spilling sums to keep them.
@@ -144,7 +119,7 @@ def _emit_tile(
     ]
     with builder.if_then(accumulate):
         for place, total in cells:
-            builder.store(_load(builder, place, FLOATS), total)
+            builder.store(emit_load(builder, place, FLOATS), total)
     with cgutils.for_range(builder, builder.udiv(depth, I64(steps))) as loop:
         step = builder.mul(loop.index, I64(steps))
         line = builder.mul(step, I64(PANEL))

@@ -38,6 +38,10 @@ def emit_splat(builder: Any, value: Any) -> Any:
     return builder.shuffle_vector(first, first, WORDS(None))
 
 
+def emit_load(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
+
+
 def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
 
@@ -87,33 +91,35 @@ def load(_: Any, source: Any) -> Any:
 
     def emit(builder: Any, address: Any) -> Any:
         if source.dtype == types.float32:
-            return builder.load(builder.bitcast(address, FLOATS.as_pointer()), align=4)
-        halves = builder.load(builder.bitcast(address, SHORTS.as_pointer()), align=2)
+            return emit_load(builder, address, FLOATS)
+        halves = emit_load(builder, address, SHORTS)
         return builder.bitcast(builder.shl(builder.zext(halves, WORDS), WORDS(16)), FLOATS)
 
     return _operation(VECTOR, (source,), emit)
 
 
 @intrinsic
-def from_integers(_: Any, value: Any) -> Any:
-    """Converts a vector whose bits are really int32."""
-    return _operation(VECTOR, (value,), lambda b, bits: b.sitofp(b.bitcast(bits, WORDS), FLOATS))
+def nearest(_: Any, value: Any) -> Any:
+    """The nearest integers, for values under 2^22. Adding so much leaves no bits for a fraction."""
+    large = FLOATS(1.5 * 2**23)
+    return _operation(VECTOR, (value,), lambda b, x: b.fsub(b.fadd(x, large), large))
 
 
 def _store(target: Any, value_type: Any) -> Any:
     def emit(builder: Any, address: Any, value: Any) -> None:
         stored = _emit_narrow(builder, value) if target.dtype == types.uint16 else value
-        if target.dtype == types.int16:  # after this addition, the low bits are the nearest integer
-            shifted = builder.fadd(value, FLOATS(1.5 * 2**23))
-            stored = builder.trunc(builder.bitcast(shifted, WORDS), SHORTS)
-        builder.store(stored, builder.bitcast(address, stored.type.as_pointer()), align=2)
+        if target.dtype == types.int8:
+            stored = builder.trunc(
+                builder.fptosi(value, WORDS), ir.VectorType(ir.IntType(8), LANES)
+            )
+        builder.store(stored, builder.bitcast(address, stored.type.as_pointer()), align=1)
 
     return _operation(types.void, (target, value_type), emit)
 
 
 @intrinsic
 def store(_: Any, target: Any, value: Any) -> Any:
-    """Writes a vector, rounding it if the target holds bfloat16 or int16."""
+    """Writes a vector, rounding it for bfloat16. For int8 it must hold integers."""
     return _store(target, VECTOR)
 
 

@@ -11,6 +11,8 @@ from runtime.geometry import Geometry
 from runtime.operations import Matrix
 
 FEW_ROWS = 16  # up to this, our product beats cuBLAS's
+FUSED_ROWS = 256  # With more, unpacking a whole matrix for cuBLAS costs less than it gains.
+LARGEST_UNPACKED = 256 << 20  # weights; only a head has more
 # Triton uses no tensor cores on Turing, which has this much. Its products then go through shared
 # memory in float32, and large blocks take minutes to compile.
 TURING_SHARED_MEMORY = 64 << 10
@@ -58,12 +60,14 @@ class Tuning:
 
     def product(self, rows: int, matrix: Matrix) -> Blocks | None:
         """Rows, columns and depth; or nothing, where cuBLAS is faster."""
-        if matrix.scales is None:
+        if not matrix.layout:
             return self.few_rows(matrix) if rows <= FEW_ROWS else None
+        if rows > FUSED_ROWS and matrix.outputs * matrix.inputs <= LARGEST_UNPACKED:
+            return None
         if rows <= 32:
-            tuned = Blocks((16, 32, 256), 4, 5)
+            tuned = Blocks((16, 32, 256), 4, 4)
         else:
-            tuned = Blocks((64, 64, 128), 4, 4) if rows <= 256 else Blocks((256, 128, 64), 8, 3)
+            tuned = Blocks((64, 64, 128), 4, 4) if rows <= 64 else Blocks((128, 128, 64), 8, 3)
         return self._fitted(tuned, matrix)
 
     def few_rows(self, matrix: Matrix) -> Blocks:
@@ -83,7 +87,7 @@ class Tuning:
         if self.shared_memory <= TURING_SHARED_MEMORY:
             return Blocks((min(height, 64), min(columns, 64), 32), 4, 1)
         depth = depth * 2 // self._itemsize
-        buffers = (tuned.stages - 1) * (height * self._itemsize + columns * matrix.weight.itemsize)
+        buffers = (tuned.stages - 1) * (height + columns) * self._itemsize
         while depth * buffers > self.shared_memory:
             depth //= 2
         return tuned._replace(sizes=(height, columns, depth))

@@ -1,22 +1,26 @@
-"""Linear layers in Triton, for what cuBLAS does worse or not at all: few rows, int8, experts."""
+"""Linear layers in Triton, for what cuBLAS does worse or not at all: few rows, packed weights,
+experts.
+"""
 
 import triton
 import triton.language as tl
 
 from runtime.cuda.rowwise import activate
+from runtime.cuda.unpacking import Fields, unpack
 
 
 @triton.jit(do_not_specialize=["rows"])
 def product(
     x: tl.tensor,
-    weight: tl.tensor,  # [experts * width, depth]; if it is int8, it is widened in registers
-    scales: tl.tensor,
+    weight: tl.tensor,  # [experts * width, depth], unless it is packed
+    fields: Fields,
     bias: tl.tensor,
     out: tl.tensor,
     routes: tl.tensor,  # see `experts.group`; without them, one expert takes every row
     rows: tl.tensor,
     width: tl.tensor,
     depth: tl.tensor,
+    FORMAT: tl.constexpr,  # of a packed weight
     REPEATS: tl.constexpr,  # how many rows of `out` come from each row of `x`
     SCALE: tl.constexpr,
     GATED: tl.constexpr,
@@ -49,12 +53,13 @@ def product(
         sums = tl.zeros([COLUMN_BLOCK, ROW_BLOCK], tl.float32)
         for start in range(0, depth, DEPTH_BLOCK):
             at = start + tl.arange(0, DEPTH_BLOCK)
-            left = tl.load(weights + at[None, :], at[None, :] < depth, 0)
+            if FORMAT is None:
+                left = tl.load(weights + at[None, :], at[None, :] < depth, 0)
+            else:
+                left = unpack(weight, fields, column.to(tl.int64), start, FORMAT, DEPTH_BLOCK)
             right = tl.load(inputs + at[:, None], (at[:, None] < depth) & real[None, :], 0)
             sums = tl.dot(left.to(right.dtype), right, sums, input_precision="ieee")
         result = tl.trans(sums)
-        if scales is not None:
-            result *= tl.load(scales + column)[None, :]
         if bias is not None:
             result += tl.load(bias + column)[None, :]
         if GATED:

@@ -8,7 +8,7 @@ from torch import Tensor
 from triton import cdiv
 
 from runtime.batch import PAGE_SIZE, Batch
-from runtime.cuda import attention, experts, linear, recurrent, rotation, rowwise, tiles
+from runtime.cuda import attention, experts, linear, recurrent, rotation, rowwise, tiles, unpacking
 from runtime.cuda.blocks import FEW_ROWS, Blocks, Tuning, block_for
 from runtime.cuda.graphs import Graphs
 from runtime.cuda.packing import Shape, pack, sections
@@ -17,6 +17,7 @@ from runtime.operations import HeadNorms, Matrix, Precision, Runner
 from runtime.reference import DeviceBatch, TorchOperations
 
 ROW_BLOCK = 1024  # columns for each program of a kernel that works element by element
+UNPACKING_BLOCK = 16, 256
 STATE_BLOCK = 2048  # elements of a recurrent state for each program, which keeps them in registers
 
 
@@ -343,6 +344,27 @@ class CudaOperations(TorchOperations):
         )
         return out
 
+    def _rows_of(self, matrix: Matrix, rows: Tensor | slice) -> Tensor:
+        if not matrix.layout:
+            return super()._rows_of(matrix, rows)
+        count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+        out = torch.empty(count, matrix.inputs, dtype=self.dtype, device=self.device)
+        height, depth = UNPACKING_BLOCK
+        _launch(
+            unpacking.unpack_rows,
+            (cdiv(count, height), cdiv(matrix.inputs, depth)),
+            weight=matrix.weight,
+            chosen=None if isinstance(rows, slice) else rows,
+            out=out,
+            count=count,
+            first=rows.start if isinstance(rows, slice) else 0,
+            WIDTH=matrix.inputs,
+            ROW_BLOCK=height,
+            DEPTH_BLOCK=depth,
+            **unpacking.arguments(matrix),
+        )
+        return out
+
     def _first_page(self, heads: Heads) -> Tensor:
         return self.cache[0, self._page_starts[heads.borrows or heads] :]
 
@@ -399,7 +421,6 @@ class CudaOperations(TorchOperations):
             (cdiv(rows, groups * height), cdiv(matrix.outputs, columns), groups),
             x=x.contiguous(),
             weight=matrix.weight,
-            scales=matrix.scales,
             bias=matrix.bias,
             out=out,
             routes=routes.table if routes else None,
@@ -415,5 +436,6 @@ class CudaOperations(TorchOperations):
             DEPTH_BLOCK=depth,
             num_warps=blocks.warps,
             num_stages=blocks.stages,
+            **unpacking.arguments(matrix),
             **_activation(matrix.gate or IDENTITY),
         )

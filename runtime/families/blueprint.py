@@ -11,7 +11,8 @@ from runtime.families.rope import read_rope
 from runtime.geometry import GELU, SILU, SQUARED_RELU, Activation, Heads, Rope, Routing
 from runtime.layers.attention import Attention
 from runtime.layers.feed_forward import MLP, Embedding, Experts
-from runtime.layers.parameters import Linear, Norm, Vectors, fuse
+from runtime.layers.linear import Linear, Role, fuse
+from runtime.layers.parameters import Norm, Vectors
 from runtime.layers.residual import Block, Layer, Normed
 from runtime.weights.lazy import Lazy, concatenate, constant
 from runtime.weights.scope import Scope
@@ -167,7 +168,7 @@ class Blueprint:
             raise Unsupported(f"it chooses {routing.chosen} of {routing.experts} experts")
         rows = choice_bias or constant(0, routing.experts), factors or constant(1, routing.experts)
         routing = routing._replace(scale=routing.scale * self.residual_scale)
-        return Experts(routing, replace(router, exact=True), Vectors(rows), mlp)
+        return Experts(routing, replace(router, role=Role.ROUTER), Vectors(rows), mlp)
 
     def filters(self, scope: Scope, channels: int, taps: int, bias: bool) -> list[Lazy]:
         """A convolution's taps and bias, as `Operations.convolve` takes them."""
@@ -190,7 +191,7 @@ class Blueprint:
         )
 
     def table(self, name: str, rows: int, width: int) -> Linear:
-        return replace(self.linear(self.root / "model" / name, rows, width), exact=True)
+        return replace(self.linear(self.root / "model" / name, rows, width), role=Role.TABLE)
 
     @cached_property
     def embedding(self) -> Embedding:
@@ -198,6 +199,6 @@ class Blueprint:
         return Embedding(table, range(self.width))
 
     def decoder(self, layers: Sequence[Layer], final_norm: str = "norm", **options: Any) -> Decoder:
-        head = Linear(self.root.tensor(HEAD, self.config.vocab_size, self.width))
+        head = Linear(self.root.tensor(HEAD, self.config.vocab_size, self.width), role=Role.HEAD)
         norm = self.norm(self.root / "model" / final_norm)
         return Decoder(self.embedding, layers, norm, head, **options)

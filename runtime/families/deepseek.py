@@ -11,7 +11,8 @@ from runtime.families.rope import pairs_to_halves, read_rope
 from runtime.geometry import Routing
 from runtime.layers.attention import LatentAttention
 from runtime.layers.feed_forward import MLP, Experts
-from runtime.layers.parameters import Norm, fuse
+from runtime.layers.linear import fuse
+from runtime.layers.parameters import Norm
 from runtime.layers.residual import Block, Layer, Normed, Sum
 from runtime.weights.scope import Scope
 

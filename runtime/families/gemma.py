@@ -11,7 +11,8 @@ from runtime.families.rope import read_rope
 from runtime.geometry import Heads, Routing
 from runtime.layers.attention import Attention
 from runtime.layers.feed_forward import Embedding, PerLayerInput
-from runtime.layers.parameters import Linear, Norm, Scalar, Vectors
+from runtime.layers.linear import Linear
+from runtime.layers.parameters import Norm, Scalar, Vectors
 from runtime.layers.residual import Block, Layer, Normed, Sum
 from runtime.weights.lazy import constant
 from runtime.weights.scope import Scope

@@ -6,7 +6,7 @@ from runtime.decoder import Decoder
 from runtime.families.blueprint import Blueprint
 from runtime.geometry import Activation, Function, Routing
 from runtime.layers.feed_forward import MLP
-from runtime.layers.parameters import Linear
+from runtime.layers.linear import Linear
 from runtime.weights.scope import Scope
 
 

@@ -8,7 +8,7 @@ from runtime.decoder import Decoder
 from runtime.families.blueprint import Blueprint
 from runtime.geometry import Routing
 from runtime.layers.feed_forward import Experts
-from runtime.layers.parameters import Linear
+from runtime.layers.linear import Linear
 from runtime.weights.lazy import Lazy
 from runtime.weights.scope import Scope
 

@@ -9,7 +9,8 @@ from runtime.families.blueprint import HEAD_NORMS, Blueprint
 from runtime.geometry import Recurrence, Rope, Routing
 from runtime.layers.attention import Attention
 from runtime.layers.feed_forward import Gated
-from runtime.layers.parameters import Linear, Norm, Vectors, fuse
+from runtime.layers.linear import Linear, Role, fuse
+from runtime.layers.parameters import Norm, Vectors
 from runtime.layers.recurrent import LinearAttention
 from runtime.layers.residual import Block, Sum
 from runtime.weights.lazy import constant
@@ -119,5 +120,5 @@ def _feed_forward(model: Blueprint, scope: Scope, index: int) -> Block:
     )
     if not (size := config.get("shared_expert_intermediate_size")):
         return experts
-    gate = replace(model.linear(scope / "shared_expert_gate", 1), exact=True)
+    gate = replace(model.linear(scope / "shared_expert_gate", 1), role=Role.ROUTER)
     return Sum([experts, Gated(gate, model.mlp(scope / "shared_expert", size))])

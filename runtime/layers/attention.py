@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from runtime.geometry import SIGMOID, Heads
-from runtime.layers.parameters import Linear, Norm, Vectors, fuse
+from runtime.layers.linear import Linear, fuse
+from runtime.layers.parameters import Norm, Vectors
 from runtime.operations import HeadNorms, Operations, Rows
 
 

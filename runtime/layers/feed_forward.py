@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from runtime.geometry import SIGMOID, Activation, Routing
-from runtime.layers.parameters import Linear, Norm, Vectors
+from runtime.layers.linear import Linear
+from runtime.layers.parameters import Norm, Vectors
 from runtime.layers.residual import Block
 from runtime.operations import Operations, Routes, Rows
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from runtime.geometry import IDENTITY, SILU, Convolution, Recurrence
-from runtime.layers.parameters import Linear, Norm, Vectors
+from runtime.layers.linear import Linear
+from runtime.layers.parameters import Norm, Vectors
 from runtime.operations import Operations, Rows
 
 

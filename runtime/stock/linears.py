@@ -12,7 +12,9 @@ from torch import Tensor
 from runtime import formulas
 from runtime.errors import refusal
 from runtime.geometry import GELU, SILU, Activation
-from runtime.operations import Matrix, Operations, Rows
+from runtime.layers.linear import Linear, Role
+from runtime.operations import Operations, Rows
+from runtime.weights.lazy import constant, in_memory
 
 SMALLEST = 256  # outputs; a narrower layer gains nothing, and routers read their weights directly
 
@@ -22,10 +24,18 @@ def replace_linears(model: Any, ops: Operations) -> None:
     for module in model.modules():
         is_wide = type(module) is torch.nn.Linear and module.out_features >= SMALLEST
         if is_wide and module.weight.dtype == ops.dtype:
-            chain = partial(ops.linear, matrix=ops.matrix(module.weight, module.bias))
-            module.forward = partial(_linear, ops, chain)
+            role = Role.HEAD if module is model.get_output_embeddings() else Role.LAYER
+            linear = _loaded(ops, module.weight, module.bias, role=role)
+            module.forward = partial(_linear, ops, partial(linear, ops))
             if module.weight.data_ptr() != embedding.data_ptr():
                 _release(module.weight)
+
+
+def _loaded(ops: Operations, weight: Tensor, bias: Tensor | None, **options: Any) -> Linear:
+    linear = Linear(in_memory(weight), None if bias is None else in_memory(bias), **options)
+    linear.load(ops)
+    linear.weight = constant(0, *weight.shape)  # The original must not be kept alive.
+    return linear
 
 
 def _linear(ops: Operations, chain: Callable[[Rows], Rows], x: Tensor) -> Tensor:
@@ -86,16 +96,16 @@ def _release(weight: Tensor) -> None:
 class _Experts:
     def __init__(self, module: Any, ops: Operations, gate: Activation) -> None:
         self._ops = ops
-        self._up = self._matrix(module, "gate_up_proj", gate)
-        self._down = self._matrix(module, "down_proj", None)
+        self._up = self._linear(module, "gate_up_proj", gate)
+        self._down = self._linear(module, "down_proj", None)
 
-    def _matrix(self, module: Any, name: str, gate: Activation | None) -> Matrix:
+    def _linear(self, module: Any, name: str, gate: Activation | None) -> Linear:
         stored = getattr(module, name)
         weight = (stored.mT if module.is_transposed else stored).flatten(0, 1)
         bias = getattr(module, f"{name}_bias").flatten() if module.has_bias else None
-        matrix = self._ops.matrix(weight, bias, experts=len(stored), gate=gate)
+        linear = _loaded(self._ops, weight, bias, experts=len(stored), gate=gate)
         _release(stored)
-        return matrix
+        return linear
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return self._ops.at_once(self._mix, hidden_states, top_k_index, top_k_weights)
@@ -103,5 +113,5 @@ class _Experts:
     def _mix(self, x: Rows, choices: Rows, weights: Rows) -> Rows:
         ops = self._ops
         routes = ops.group(choices, self._up.experts)
-        inner = ops.linear(x, self._up, routes=routes)
-        return ops.combine(ops.linear(inner, self._down, routes=routes), weights, routes)
+        inner = self._up(ops, x, routes=routes)
+        return ops.combine(self._down(ops, inner, routes=routes), weights, routes)

@@ -16,7 +16,7 @@ from runtime.errors import LoadError, one_line, refusal
 from runtime.formulas import attention
 from runtime.geometry import Geometry, Heads, Routing
 from runtime.network import Network
-from runtime.operations import Operations
+from runtime.operations import Operations, Precision
 from runtime.options import ModelOptions
 from runtime.reference import TorchOperations
 from runtime.stock import attention as hook
@@ -74,7 +74,7 @@ class StockNetwork(Network):
         if not self.paged and not self._recurrent:
             raise refusal("its attention adds a bias by position")
 
-    def weight_bytes(self, ops: Operations) -> int:
+    def weight_bytes(self, precision: Precision) -> int:
         return 0  # transformers has loaded them
 
     def slot_bytes(self, ops: Operations) -> int:
@@ -91,21 +91,23 @@ class StockNetwork(Network):
         self._ops = ops
         pairs = zip(self.geometry.attention, self._sinks, strict=True)
         self._attention = [hook.PagedAttention(ops, heads, sinks) for heads, sinks in pairs]
-        if ops.device.type == "cpu" or ops.int8:
+        if ops.device.type == "cpu" or ops.precision.rounding:
             replace_linears(self._model, ops)
         if ops.device.type == "cuda":
             replace_norms(self._model, ops, getattr(self._config, "rms_norm_eps", 0.0))
         replace_experts(self._model, ops)
         ops.allocate_cache(2)
         try:
-            if ops.int8:  # Rounding was asked for, so it must not count as a disagreement.
+            if (
+                ops.precision.rounding
+            ):  # Rounding was asked for, so it must not count as a disagreement.
                 self._model.set_attn_implementation("eager")
                 self._expected = self._unbatched()
                 self._model.set_attn_implementation(hook.NAME)
             error = self._error(self._batched())
         except Exception as raised:
             raise refusal(f"it does not run on a flat batch ({one_line(raised)})") from raised
-        exact = ops.dtype == torch.float32 and not ops.int8
+        exact = ops.dtype == torch.float32 and not ops.precision.rounding
         if not error < (1e-3 if exact else max(5e-2, min(NOISE_MARGIN * self._noise, 0.25))):
             raise refusal(f"batched and chunked, its logits are {error:.1%} off transformers' own")
 

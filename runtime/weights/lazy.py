@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
@@ -43,6 +43,12 @@ class Lazy:
         first, *others = self.runs
         return None if others else first.layout
 
+    def packed(self, rows: Tensor) -> Packed:
+        """For one that has a `layout`."""
+        found = self.read(rows)
+        assert isinstance(found, Packed), "the layout promised packed rows"
+        return found
+
     def whole(self) -> Tensor:
         return self[torch.arange(self.shape[0])]
 
@@ -58,9 +64,24 @@ class Lazy:
 
         return Lazy((len(order), *self.shape[1:]), lambda rows: self.read(order[rows]), list_runs)
 
+    def unpacked(self) -> "Lazy":
+        return Lazy(self.shape, self.__getitem__)
+
+    def as_stored(self) -> "Lazy":
+        """With its columns as they lie, and not in the order of the inputs."""
+        if not (self.layout and self.layout.order):
+            return self
+        plain = replace(self.layout, order=())
+        runs = [Run(plain, self.shape[0])]
+        return Lazy(self.shape, lambda rows: replace(self.packed(rows), layout=plain), lambda: runs)
+
     def map(self, function: Callable[[Tensor], Tensor]) -> "Lazy":
         """Applies `function` to each element, in float32."""
         return Lazy(self.shape, lambda rows: function(self[rows].float()))
+
+
+def in_memory(tensor: Tensor) -> Lazy:
+    return Lazy(tuple(tensor.shape), lambda rows: tensor[rows])
 
 
 def constant(value: float, *shape: int) -> Lazy:

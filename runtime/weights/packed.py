@@ -88,6 +88,19 @@ class Packed:
         fields = {name: function(tensor) for name, tensor in self.fields.items()}
         return Packed(self.layout, function(self.codes), fields)
 
+    def in_whole_periods(self) -> "Packed":
+        """Padded with zeros, and with its fields in the layout's order."""
+        inputs = self.codes.shape[1] + -self.codes.shape[1] % self.layout.period
+
+        def padded(tensor: Tensor, count: int) -> Tensor:
+            if tensor.shape[1] == count:
+                return tensor.contiguous()
+            return torch.cat([tensor, tensor.new_zeros(len(tensor), count - tensor.shape[1])], 1)
+
+        wanted = self.layout.fields.items()
+        fields = {name: padded(self.fields[name], inputs // own.inputs) for name, own in wanted}
+        return Packed(self.layout, padded(self.codes, inputs), fields)
+
     def unpack(self) -> Tensor:
         """In float32, with the columns in the order of the inputs."""
         layout, inputs = self.layout, self.codes.shape[1]

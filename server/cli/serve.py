@@ -63,7 +63,7 @@ def serve(
         ),
     ] = None,
     quantize: Annotated[
-        Literal["int8"] | None, _flag("QUANTIZE", "Round the linear layers' weights at load.")
+        Literal["int8", "int4"] | None, _flag("QUANTIZE", "Round the weights as they load.")
     ] = None,
     random_weights: Annotated[
         bool, _flag("RANDOM_WEIGHTS", "Read only the config, for timing.")
@@ -164,7 +164,7 @@ def serve(
                 max_model_len,
                 kv_cache_memory,
                 threads,
-                bool(quantize),
+                quantize,
                 trust_remote_code,
                 random_weights,
             )

@@ -4,6 +4,7 @@ Prints each one's name and shared memory. Its arguments are a compute capability
 shared memory in KiB.
 """
 
+import os
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ from runtime.batch import Span, flatten
 from runtime.cuda.operations import CudaOperations
 from runtime.geometry import GELU, SILU, Convolution, Geometry, Heads, Recurrence, Rope, Routing
 from runtime.operations import HeadNorms, Precision
+from tests.packed import LAYOUTS, random_weight
 
 CPU = torch.device("cpu")
 ROPE = Rope((1.0,) * 32)
@@ -34,8 +36,8 @@ CONVOLUTION = Convolution(8192, 4, SILU, 64)
 ROUTING = Routing(256, 8, sigmoid=True, groups=8, chosen_groups=4)
 
 
-def operations(geometry, dtype, int8=False):
-    ops = CudaOperations(geometry, Precision(dtype, int8), CPU)
+def operations(geometry, dtype):
+    ops = CudaOperations(geometry, Precision(dtype), CPU)
     ops._tuning.shared_memory = int(sys.argv[2]) << 10
     ops.allocate_cache(10, 1)
     return ops
@@ -61,11 +63,11 @@ def attention(heads, dtype):
         ops.attend(heads, queries, torch.zeros(heads.queries) if heads.sinks else None)
 
 
-def products(dtype, int8):
-    ops = operations(Geometry((ATTENTION["llama"],)), dtype, int8)
-    dense = ops.matrix(torch.zeros(512, 512), gate=SILU)
-    experts = ops.matrix(torch.zeros(4 * 64, 512), experts=4, gate=GELU)
-    router = ops.matrix(torch.zeros(256, 512), exact=True)
+def products(dtype, layout):
+    ops = operations(Geometry((ATTENTION["llama"],)), dtype)
+    dense = ops.matrix(random_weight(layout, 512, 512), gate=SILU)
+    experts = ops.matrix(random_weight(layout, 4 * 64, 512), experts=4, gate=GELU)
+    router = ops.matrix(random_weight(None, 256, 512))
     for rows in (1, 70, 300):
         x = begin(ops, rows)(512)
         ops.linear(ops.norm(x, torch.zeros(512), 1e-6), dense)
@@ -97,8 +99,9 @@ def main():
     dtype = torch.bfloat16 if target.arch >= 80 else torch.float16
     for heads in ATTENTION.values():
         attention(heads, dtype)
-    for int8 in (False, True):
-        products(dtype, int8)
+    for name in LAYOUTS if os.environ.get("EVERY_KERNEL") else ["Q4_K"]:
+        products(dtype, LAYOUTS[name])
+    products(dtype, None)
     recurrences(dtype)
     kernel.sample(torch.zeros(1, 150_000), [Sampling(1)], [0.5])
 

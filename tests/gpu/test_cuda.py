@@ -21,8 +21,10 @@ from runtime.reference import TorchOperations
 from runtime.selfcheck import disagreement
 from runtime.stock.norms import replace_norms
 from runtime.weights.checkpoint import StoredWeights
+from runtime.weights.lazy import constant
 from tests import families
 from tests.gpu import DEVICE, GPU, needs_gpu
+from tests.packed import LAYOUTS, random_weight
 
 FLOAT32 = Precision(torch.float32)
 
@@ -135,18 +137,32 @@ def test_states_match_the_reference_where_their_rings_wrap(delta_rule):
         torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_packed_weights_unpack_bit_for_bit_and_multiply(name):
+    ops, weight = (
+        CudaOperations(Geometry((PLAIN,)), FLOAT32, DEVICE),
+        random_weight(LAYOUTS[name], 40, 300),
+    )
+    matrix, expected = ops.matrix(weight), weight.whole().to(DEVICE)
+    ops.begin(flatten([Span([39, 0, 17], 0, [0], 0)]))
+    assert torch.equal(ops.embed(matrix, range(300)), expected[[39, 0, 17]])
+    for rows in (3, 300):  # Many rows go to cuBLAS.
+        x = torch.randn(rows, 300, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+        torch.testing.assert_close(ops.linear(x, matrix), x @ expected.T, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("layout", [None, LAYOUTS["Q4_K"]], ids=["plain", "packed"])
 @pytest.mark.parametrize("rows", [3, 40])
 @pytest.mark.parametrize("routed", [False, True])
-def test_products_match_the_reference(routed, rows, int8):
+def test_products_match_the_reference(routed, rows, layout):
     torch.manual_seed(0)
     count = 5 if routed else 1
-    shapes = (count * 40, 300), (count * 40,), (rows, 300)
-    weight, bias, x = (torch.randn(shape, device=DEVICE) / 4 for shape in shapes)
+    weight = random_weight(layout, count * 40, 300)
+    bias, x = (torch.randn(shape, device=DEVICE) / 4 for shape in ((count * 40,), (rows, 300)))
     choices = torch.tensor([[3, n % 3] for n in range(rows)], device=DEVICE)  # 3 is busy, 4 idle
     results = []
     for kind in (CudaOperations, TorchOperations):
-        ops = kind(Geometry((PLAIN,)), Precision(torch.float32, int8), DEVICE)
+        ops = kind(Geometry((PLAIN,)), FLOAT32, DEVICE)
         matrix = ops.matrix(weight, bias, experts=count, gate=GELU)
         routes = ops.group(choices, count) if routed else None
         results.append(ops.linear(x, matrix, scale=0.5, routes=routes))
@@ -160,7 +176,7 @@ def test_a_row_of_nan_still_chooses_distinct_experts():
         Routing(6, 3, groups=3, chosen_groups=2),
     )
     x, parameters = torch.full((1, 16), torch.nan, device=DEVICE), torch.ones(2, 6, device=DEVICE)
-    choices, _ = ops.choose(x, ops.matrix(torch.ones(6, 16)), routing, parameters)
+    choices, _ = ops.choose(x, ops.matrix(constant(1.0, 6, 16)), routing, parameters)
     assert len(set(choices[0].tolist()) & set(range(6))) == 3
 
 
@@ -201,7 +217,7 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
     compiled = [line.split() for line in result.stdout.splitlines()]
     assert {name for name, _ in compiled} == set(
         "norm pointwise rotate_and_store attend combine product choose group weighted_sum "
-        "convolve remember recur _sample".split()
+        "convolve remember recur unpack_rows _sample".split()
     )
     assert not [(name, size) for name, size in compiled if int(size) > GPUS[capability] << 10]
 
@@ -221,17 +237,19 @@ def test_each_family_on_the_gpu(name, tmp_path, caplog):
 
 @needs_gpu
 @pytest.mark.parametrize(
-    ("name", "int8"),
-    [(name, False) for name in families.FAMILIES if name not in families.STOCK_RECURRENT]
-    + [("qwen3", True), ("qwen3_moe", True)],
+    ("name", "quantize"),
+    [(name, None) for name in families.FAMILIES if name not in families.STOCK_RECURRENT]
+    + [("qwen3", "int8"), ("qwen3_moe", "int8")],
 )
-def test_each_family_replays_graphs_in_bfloat16(name, int8, tmp_path, caplog):
+def test_each_family_replays_graphs_in_bfloat16(name, quantize, tmp_path, caplog):
     reference = families.save_random(families.make_config(name), tmp_path)
-    model = Model(ModelOptions(tmp_path, "cuda", "bfloat16", kv_cache_memory=64 << 20, int8=int8))
+    model = Model(
+        ModelOptions(tmp_path, "cuda", "bfloat16", kv_cache_memory=64 << 20, quantize=quantize)
+    )
     texts = [families.random_tokens(count, count) for count in (200, 9)]
     for ours, text in zip(families.paged_logits(model, texts, [41, 1, 1, 2]), texts, strict=True):
         errors = families.relative_errors(ours, families.expected_logits(reference, text))
-        assert errors.median() < (0.1 if int8 else 0.06)
+        assert errors.median() < (0.1 if quantize else 0.06)
     assert model.has_graphs
     assert not [record for record in caplog.records if record.name == "reins"]
 

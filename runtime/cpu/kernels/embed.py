@@ -1,26 +1,24 @@
-"""Reads a token's column of a packed table, so that a tied head needs no second copy."""
+"""Reads a token's column of a laid-out table, so that a tied head needs no second copy."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from runtime.cpu.instructions import Address, Context
-from runtime.cpu.machine import (
-    Pointer,
-    kernel,
-    pointer,
-)
-from runtime.cpu.target import PANEL
+from runtime.cpu.machine import Pointer, address_of, call_address, kernel, pointer
+from runtime.cpu.target import LANES, PANEL, TASK_COLUMNS
 from runtime.cpu.tiles import panel_offset
-from runtime.cpu.vectors import (
-    load_one,
-)
+from runtime.cpu.vectors import load_one
 from runtime.cpu.views import View, floats, task_for_each_row
+from runtime.weights.packed import STRIP
+
+SCRATCH_SIZE = STRIP * LANES
 
 
 class Arguments(NamedTuple):
     table: Address
-    depth: int
+    column_bytes: int
+    unpacking: Address  # the function that unpacks a strip, if the table is packed
     first: int  # of the token's values that are wanted
     scale: float
     target: View
@@ -31,10 +29,22 @@ count_tasks = task_for_each_row
 
 
 @kernel
+def _value(op: Arguments, context: Context, token: int, at: int, strip: Pointer) -> float:
+    """Call it for ascending values, since it keeps the strip that it last unpacked."""
+    if not op.unpacking:
+        panel = pointer(op.table + token // PANEL * PANEL * op.column_bytes, context.stored)
+        return load_one(panel + panel_offset(at, token % PANEL, context.stored))
+    column, lane = token % TASK_COLUMNS, token % LANES
+    if at == op.first or at % STRIP == 0:
+        task = op.table + (token - column) * op.column_bytes
+        call_address(op.unpacking, ((task, at // STRIP, column - lane, address_of(strip)),))
+    return strip[at % STRIP * LANES + lane]
+
+
+@kernel
 def run_task(op: Arguments, context: Context, row: int, scratch: Pointer) -> None:
     batch, target = context.batch, floats(op.target, row)
-    token = batch.tokens[batch.outputs[row] if op.target.outputs_only else row]
-    panel = pointer(op.table, context.stored) + token // PANEL * PANEL * op.depth
+    token = np.int64(batch.tokens[batch.outputs[row] if op.target.outputs_only else row])
     for at in range(op.target.width):
-        value = load_one(panel + panel_offset(op.first + at, token % PANEL, context.stored))
+        value = _value(op, context, token, op.first + at, scratch)
         target[at] = value * np.float32(op.scale) + (target[at] if op.add else np.float32(0))

@@ -5,29 +5,18 @@ from typing import NamedTuple
 from runtime.cpu.activations import activate
 from runtime.cpu.instructions import Address, Context
 from runtime.cpu.kernels.group import active_experts, expert_rows
-from runtime.cpu.machine import (
-    BYTE,
-    FLOAT,
-    SHORT,
-    Pointer,
-    kernel,
-    pointer,
-)
-from runtime.cpu.target import LANES, PANEL, TILE_ROWS
+from runtime.cpu.machine import FLOAT, Pointer, address_of, call_address, kernel, pointer
+from runtime.cpu.packed_product import INPUT_BYTES
+from runtime.cpu.target import LANES, PANEL, TASK_COLUMNS, TASK_PANELS, TILE_ROWS
 from runtime.cpu.tiles import Grid, multiply
-from runtime.cpu.vectors import (
-    Vector,
-    from_integers,
-    load,
-    splat,
-)
+from runtime.cpu.vectors import Vector, load, splat, store
 from runtime.cpu.views import View, count_rows, floats, write
 from runtime.geometry import Activation
+from runtime.weights.packed import STRIP
 
-TASK_PANELS = 2
-TASK_COLUMNS = TASK_PANELS * PANEL
 FEW_ROWS = 144
 PREFETCH_DISTANCE = 2048  # elements; a task ahead was up to a fifth slower
+PACKED_ROWS = 4096 // TASK_COLUMNS  # at a time, so that their sums stay in the first cache
 
 
 class Arguments(NamedTuple):
@@ -35,10 +24,11 @@ class Arguments(NamedTuple):
     target: View
     weight: Address
     bias: Address
-    scales: Address  # of an int8 matrix's columns
-    row_scales: Address  # of the int16 rows that it multiplies
     groups: Address  # of rows, by expert
+    product: Address  # the function that multiplies by this matrix, if it is packed
+    quantized: bool  # whether the source comes from `quantize`
     depth: int
+    column_bytes: int
     column_tasks: int  # for each expert
     scale: float
     add: bool
@@ -83,37 +73,52 @@ def _multiply(
 
 
 @kernel
-def _finished(op: Arguments, sums: Pointer, row: int, column: int) -> Vector:
-    total = load(sums)
-    if op.scales:
-        scales = load(pointer(op.scales, FLOAT) + column)
-        total = from_integers(total) * scales * splat(pointer(op.row_scales, FLOAT)[row])
-    return total + load(pointer(op.bias, FLOAT) + column) if op.bias else total
+def _multiply_packed(
+    op: Arguments, context: Context, column: int, first: int, rows: int, sums: Pointer
+) -> None:
+    size = 2 if op.source.narrow else 4
+    row_stride, strip_stride = op.source.stride * size, STRIP * size
+    if op.quantized:
+        row_stride, strip_stride = INPUT_BYTES, INPUT_BYTES * count_rows(op.source, context)
+    for at in range(0, rows * TASK_COLUMNS, LANES):
+        store(sums + at, splat(0.0))
+    weights, strips = op.weight + column * op.column_bytes, (op.depth + STRIP - 1) // STRIP
+    parts = (rows + PACKED_ROWS - 1) // PACKED_ROWS
+    for part in range(parts):
+        start, end = rows * part // parts, rows * (part + 1) // parts
+        inputs, own = op.source.address + (first + start) * row_stride, sums + start * TASK_COLUMNS
+        given = weights, strips, inputs, row_stride, strip_stride, end - start, address_of(own)
+        call_address(op.product, (given,))
+
+
+@kernel
+def _biased(op: Arguments, sums: Pointer, column: int) -> Vector:
+    return load(sums) + load(pointer(op.bias, FLOAT) + column) if op.bias else load(sums)
 
 
 @kernel
 def run_task(op: Arguments, context: Context, task: int, scratch: Pointer) -> None:
     column, first, rows = _locate(op, context, task)
-    ahead = _locate(op, context, task + 1)[0] - column
     own = task % op.column_tasks * TASK_COLUMNS
-    sums, left = Grid(scratch, TASK_COLUMNS), first * op.source.stride
-    if op.scales:
-        codes = pointer(op.weight, BYTE) + column * op.depth
-        _multiply(op, pointer(op.source.address, SHORT) + left, codes, ahead, rows, sums, False)
+    if op.product:
+        _multiply_packed(op, context, column, first, rows, scratch)
     else:
         # With nothing to do afterwards, the sums go straight to their place.
         direct = not op.bias and not op.gated and op.scale == 1
-        out = Grid(floats(op.target, first) + own, op.target.stride) if direct else sums
-        source = pointer(op.source.address, context.operand) + left
+        out = Grid(scratch, TASK_COLUMNS)
+        if direct:
+            out = Grid(floats(op.target, first) + own, op.target.stride)
+        source = pointer(op.source.address, context.operand) + first * op.source.stride
         weights = pointer(op.weight, context.stored) + column * op.depth
+        ahead = _locate(op, context, task + 1)[0] - column
         _multiply(op, source, weights, ahead, rows, out, direct and op.add != 0)
         if direct:
             return
     for row in range(first, first + rows):
-        own_sums = scratch + (row - first) * TASK_COLUMNS
+        sums = scratch + (row - first) * TASK_COLUMNS
         for at in range(0, TASK_COLUMNS, PANEL if op.gated else LANES):
-            result, place = _finished(op, own_sums + at, row, column + at), own + at
+            result, place = _biased(op, sums + at, column + at), own + at
             if op.gated:
-                times = _finished(op, own_sums + (at + LANES), row, column + at + LANES)
+                times = _biased(op, sums + (at + LANES), column + at + LANES)
                 result, place = activate(op.activation, result, times), place // 2
             write(op.target, row, place, result * splat(op.scale), LANES, op.add)

@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor, bfloat16, float16, float32, int8, uint8
 
 from runtime.weights.packed import E2M1, Layout, Packed
+from runtime.weights.planes import spread
 
 Fields = dict[str, Tensor]  # for each block, its "codes" and what its layout has beside them
 Reader = Callable[[Tensor], Fields]  # takes uint8 [blocks, bytes]
@@ -34,23 +35,14 @@ def read_rows(kind: Type, data: Tensor) -> Tensor | Packed:
     return Packed(layout, found["codes"].reshape(len(data), -1), fields)
 
 
-def _spread(data: Tensor, bits: int, run: int) -> Tensor:
-    """Each `run` bytes hold that many values in their lowest bits, then as many in the next."""
-    runs = data.unflatten(1, (-1, run))
-    out = runs.new_empty(*runs.shape[:2], 8 // bits, run)
-    for index, part in enumerate(out.unbind(2)):
-        torch.bitwise_right_shift(runs, index * bits, out=part)
-    return out.bitwise_and_(2**bits - 1).flatten(1)
-
-
 def _simple(blocks: Tensor, minimum: bool = False, fifth_bit: bool = False) -> Fields:
     """Q4_0, Q4_1, Q5_0, Q5_1 and IQ4_NL."""
     scale, offset, high, low = blocks.split([2, 2 * minimum, 4 * fifth_bit, 16], dim=1)
-    fields = {"scales": scale, "codes": _spread(low, 4, 16)}
+    fields = {"scales": scale, "codes": spread(low, 4, 16)}
     if minimum:  # It is added, and ours is subtracted.
         fields["minimums"] = -offset.contiguous().view(float16)
     if fifth_bit:
-        fields["codes"].add_(_spread(high, 1, 1), alpha=16)
+        fields["codes"].add_(spread(high, 1, 1), alpha=16)
     return fields
 
 
@@ -61,7 +53,7 @@ def _q8_0(blocks: Tensor) -> Fields:
 def _q2_k(blocks: Tensor) -> Fields:
     pairs, codes, factor, minimum_factor = blocks.split([16, 64, 2, 2], dim=1)
     return {
-        "codes": _spread(codes, 2, 32),
+        "codes": spread(codes, 2, 32),
         "scales": pairs & 15,
         "minimums": pairs >> 4,
         "factors": factor,
@@ -71,8 +63,8 @@ def _q2_k(blocks: Tensor) -> Fields:
 
 def _q3_k(blocks: Tensor) -> Fields:
     high, low, low_scales, high_scales, factor = blocks.split([32, 64, 8, 4, 2], dim=1)
-    scales = _spread(low_scales, 4, 8).add_(_spread(high_scales, 2, 4), alpha=16)
-    codes = _spread(low, 2, 32).add_(_spread(high, 1, 32), alpha=4)
+    scales = spread(low_scales, 4, 8).add_(spread(high_scales, 2, 4), alpha=16)
+    codes = spread(low, 2, 32).add_(spread(high, 1, 32), alpha=4)
     return {"codes": codes, "scales": scales - 32, "factors": factor}
 
 
@@ -83,9 +75,9 @@ def _q4_k(blocks: Tensor, fifth_bit: bool = False) -> Fields:
     # The first four scales and minimums have a byte each. The other four share the last bytes, and
     # borrow the top two bits of those before.
     scales, minimums, shared = (part.contiguous() for part in sixes)
-    codes = _spread(low, 4, 32)
+    codes = spread(low, 4, 32)
     return {
-        "codes": codes.add_(_spread(high, 1, 32), alpha=16) if fifth_bit else codes,
+        "codes": codes.add_(spread(high, 1, 32), alpha=16) if fifth_bit else codes,
         "scales": torch.cat([scales & 63, (shared & 15) + (scales >> 6) * 16], dim=1),
         "minimums": torch.cat([minimums & 63, (shared >> 4) + (minimums >> 6) * 16], dim=1),
         "factors": factor,
@@ -95,23 +87,23 @@ def _q4_k(blocks: Tensor, fifth_bit: bool = False) -> Fields:
 
 def _q6_k(blocks: Tensor) -> Fields:
     low, high, scales, factor = blocks.split([128, 64, 16, 2], dim=1)
-    codes = _spread(low, 4, 64).add_(_spread(high, 2, 32), alpha=16)
+    codes = spread(low, 4, 64).add_(spread(high, 2, 32), alpha=16)
     return {"codes": codes, "scales": scales, "factors": factor}
 
 
 def _iq4_xs(blocks: Tensor) -> Fields:
     factor, high, low, codes = blocks.split([2, 2, 4, 128], dim=1)
-    scales = _spread(low, 4, 1).add_(_spread(high, 2, 1), alpha=16)
-    return {"codes": _spread(codes, 4, 16), "scales": scales - 32, "factors": factor}
+    scales = spread(low, 4, 1).add_(spread(high, 2, 1), alpha=16)
+    return {"codes": spread(codes, 4, 16), "scales": scales - 32, "factors": factor}
 
 
 def _mxfp4(blocks: Tensor) -> Fields:
-    return {"scales": blocks[:, :1], "codes": _spread(blocks[:, 1:], 4, 16)}
+    return {"scales": blocks[:, :1], "codes": spread(blocks[:, 1:], 4, 16)}
 
 
 def _nvfp4(blocks: Tensor) -> Fields:
     scales = blocks[:, :4] % 127  # They have no sign bit, and 127 is zero where E4M3 has NaN.
-    return {"scales": scales, "codes": _spread(blocks[:, 4:], 4, 8)}
+    return {"scales": scales, "codes": spread(blocks[:, 4:], 4, 8)}
 
 
 def _ternary(kind: Type, blocks: Tensor) -> Fields:
@@ -185,12 +177,12 @@ QUANTIZED: dict[Type, tuple[Layout, Reader]] = {
     Type.TQ1_0: (Layout(2, 256, float16, zero=1), partial(_ternary, Type.TQ1_0)),
     Type.TQ2_0: (Layout(2, 256, float16, zero=1), partial(_ternary, Type.TQ2_0)),
     Type.IQ3_S: _lattice(
-        Type.IQ3_S, gguf.quants.IQ3_S.grid_map, 32, lambda blocks: _spread(blocks[:, -4:], 4, 1)
+        Type.IQ3_S, gguf.quants.IQ3_S.grid_map, 32, lambda blocks: spread(blocks[:, -4:], 4, 1)
     ),
     Type.IQ3_XXS: _lattice(Type.IQ3_XXS, _IQ3_XXS, 32, lambda blocks: blocks[:, -29::4] >> 4),
     Type.IQ2_XXS: _lattice(Type.IQ2_XXS, _IQ2, 32, lambda blocks: blocks[:, 9::8] >> 4),
-    Type.IQ2_XS: _lattice(Type.IQ2_XS, _IQ2, 16, lambda blocks: _spread(blocks[:, -8:], 4, 1)),
-    Type.IQ2_S: _lattice(Type.IQ2_S, _IQ2, 16, lambda blocks: _spread(blocks[:, -8:], 4, 1)),
+    Type.IQ2_XS: _lattice(Type.IQ2_XS, _IQ2, 16, lambda blocks: spread(blocks[:, -8:], 4, 1)),
+    Type.IQ2_S: _lattice(Type.IQ2_S, _IQ2, 16, lambda blocks: spread(blocks[:, -8:], 4, 1)),
     Type.IQ1_S: _lattice(Type.IQ1_S, _IQ1, 32, lambda blocks: blocks[:, -15::2] >> 4 & 7),
     Type.IQ1_M: _lattice(Type.IQ1_M, _IQ1, 16, _iq1_m_steps),
 }
