@@ -22,6 +22,7 @@ class Blocks(NamedTuple):
     sizes: tuple[int, ...]
     warps: int
     stages: int  # of loads in flight, each with a buffer in shared memory
+    splits: int = 1  # see `linear.product`
 
 
 def block_for(size: int) -> int:

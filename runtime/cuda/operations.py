@@ -434,6 +434,7 @@ class CudaOperations(TorchOperations):
             ROW_BLOCK=height,
             COLUMN_BLOCK=columns,
             DEPTH_BLOCK=depth,
+            SPLITS=blocks.splits,
             num_warps=blocks.warps,
             num_stages=blocks.stages,
             **unpacking.arguments(matrix),

@@ -9,6 +9,7 @@ import triton.language as tl
 from runtime.operations import Matrix
 from runtime.weights.packed import E2M1
 
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # The interpreter runs no assembly.
 _MINIFLOATS = {torch.float8_e4m3fn: 4, torch.float8_e8m0fnu: 8}  # their bits of exponent
 
 
@@ -73,14 +74,39 @@ def _plane(
     BITS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """The bits that the plane of this width gives to each code. See `weights/planes.py`."""
+    """The bits that the plane of this width gives to each code, with four codes in each word.
+    See `weights/planes.py`.
+    """
     EACH: tl.constexpr = 32 // BITS
     SHIFT: tl.constexpr = FORMAT.bits // (2 * BITS) * (2 * BITS)  # the wider planes come first
     at = tl.multiple_of(start // EACH, DEPTH // EACH) + tl.arange(0, DEPTH // EACH)[None, :]
     found = tl.load(words + FORMAT.inputs // 32 * SHIFT + at, at < FORMAT.inputs // EACH, 0)
-    index = tl.arange(0, EACH)[None, None, :]
-    codes = (found[:, :, None] >> (index % 4 * 8 + index // 4 * BITS)) & ((1 << BITS) - 1)
-    return tl.reshape(codes, [words.shape[0], DEPTH]) << SHIFT
+    for step in tl.static_range(3):
+        if 4 >> step >= BITS:  # Unlike a broadcast, this keeps a word's codes in one thread.
+            found = tl.interleave(found, found >> (4 >> step))
+    return (found & tl.full([], (2**BITS - 1) * 0x01010101, tl.uint32)) << SHIFT
+
+
+@triton.jit
+def _value(words: tl.tensor, fields: Fields, FORMAT: tl.constexpr, BYTE: tl.constexpr) -> tl.tensor:
+    """Of the code in this byte of each word, less any zero that all groups share."""
+    if FORMAT.code_exponent:
+        return _minifloat(words >> 8 * BYTE, FORMAT.bits, FORMAT.code_exponent)
+    elif fields.table is not None:
+        return tl.load(fields.table + (words >> 8 * BYTE & 255))
+    else:
+        # The float 2^23 has its lowest bit in the units' place. One instruction puts a byte there,
+        # where the compiler would spend three.
+        if INTERPRETED:
+            bits = words >> 8 * BYTE & 255 | 0x4B000000
+        else:
+            PICK: tl.constexpr = 0x7440 + BYTE
+            # The compiler must not know this constant, or it loads the other one for every use.
+            large = 0x4B000000 | tl.num_programs(0) & 255
+            bits = tl.inline_asm_elementwise(
+                f"prmt.b32 $0, $1, $2, {PICK};", "=r,r,r", [words, large], tl.int32, True, 1
+            )
+        return bits.to(tl.float32, bitcast=True) - (2.0**23 + FORMAT.zero)
 
 
 @triton.jit
@@ -102,16 +128,15 @@ def unpack(
     """These rows' weights for DEPTH inputs from `start`, in float32."""
     INPUTS: tl.constexpr = FORMAT.inputs
     words = weight + rows[:, None] * (INPUTS // 32 * FORMAT.bits)
-    codes = tl.zeros([rows.shape[0], DEPTH], tl.int32)
+    codes = tl.zeros([rows.shape[0], DEPTH // 4], tl.uint32)
     for power in tl.static_range(4):
         if FORMAT.bits & (1 << power):
             codes |= _plane(words, start, FORMAT, 1 << power, DEPTH)
-    if FORMAT.code_exponent:
-        values = _minifloat(codes, FORMAT.bits, FORMAT.code_exponent)
-    elif fields.table is not None:
-        values = tl.load(fields.table + codes)
-    else:
-        values = codes.to(tl.float32)
+    codes = codes.to(tl.int32, bitcast=True)
+    values = tl.interleave(
+        tl.interleave(_value(codes, fields, FORMAT, 0), _value(codes, fields, FORMAT, 2)),
+        tl.interleave(_value(codes, fields, FORMAT, 1), _value(codes, fields, FORMAT, 3)),
+    )
 
     # A run is as many inputs as surely share a group, and is a power of two.
     RUN: tl.constexpr = min(DEPTH, FORMAT.group & -FORMAT.group)
@@ -125,8 +150,6 @@ def unpack(
     runs = tl.reshape(values, [rows.shape[0], DEPTH // RUN, RUN])
     if fields.zeros is not None:
         runs -= _field(fields.zeros, rows, at, INPUTS, FORMAT.group).to(tl.float32)[:, :, None]
-    elif FORMAT.zero:
-        runs -= FORMAT.zero
     runs *= scales[:, :, None]
     if fields.minimums is not None:
         minimums = _field(fields.minimums, rows, at, INPUTS, FORMAT.group).to(tl.float32)

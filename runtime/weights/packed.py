@@ -33,7 +33,7 @@ class Layout:
     bits: int  # of a code, from 1 to 8
     group: int  # 16, or a multiple of STRIP up to LARGEST_GROUP
     scale_type: torch.dtype  # of minimums too
-    zero: int = 0  # for every group
+    zero: int = 0  # for every group, where codes are plain integers with no zeros of their own
     # Each code's value, if that is not the code itself. There are up to 16, and they must be int8
     # values times one power of two.
     table: tuple[float, ...] = ()
