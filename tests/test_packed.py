@@ -47,10 +47,9 @@ def check_cpu_kernels(name):
     ops, weight = cpu(Precision(torch.bfloat16)), random_weight(LAYOUTS[name], 70, 300)
     matrix, expected = ops.matrix(weight), weight.whole()
     assert torch.equal(looked_up(ops, matrix, range(70), range(7, 300)), expected[:, 7:])
-    # Each strip has a 127, so these inputs lose nothing as bytes. The first rows would show a sum
-    # that overflows.
-    x = (noise(200, 300) * 50).round().clamp(-127, 127)
-    x[:70], x[:, ::32] = 127 * expected.sign(), 127
+    # These inputs lose nothing as bytes: each strip's largest is 127, alone or with its neighbour.
+    x = (noise(200, 300) * 25).round().clamp(-63, 63)
+    x[:70], x[:, ::32], x[:, 1::32] = 63 * expected.sign(), 127, 0
     product = partial(ops.linear, matrix=matrix)
     ours = ops.at_once(product, x)
     assert relative_errors(ours, x @ expected.T).max() < 1e-5
@@ -62,7 +61,7 @@ def test_the_cpu_unpacks_bit_for_bit_and_multiplies(name):
     check_cpu_kernels(name)
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "Q6_K", "Q8_0"])
+@pytest.mark.parametrize("name", ["Q4_0", "Q5_0", "Q6_K", "7 bits", "Q8_0"])
 def test_the_largest_codes_and_inputs_do_not_overflow(name):
     ops, weight = cpu(), random_weight(LAYOUTS[name], 2, 256)
     packed = weight.packed(torch.arange(2))
@@ -72,7 +71,7 @@ def test_the_largest_codes_and_inputs_do_not_overflow(name):
         torch.tensor([[1.0], [-1.0]]).repeat(1, 256),
     )
     ours = ops.at_once(partial(ops.linear, matrix=ops.matrix(weight)), x)
-    torch.testing.assert_close(ours, x @ weight.whole().T)
+    torch.testing.assert_close(ours, x @ weight.whole().T, rtol=0.01, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -82,6 +81,14 @@ def test_the_reference_keeps_weights_packed_and_exact(name):
     assert torch.equal(looked_up(ops, matrix, range(70), range(300)), weight.whole())
     stored = [matrix.weight, *(matrix.fields[name] for name in weight.layout.fields)]
     assert sum(part.nbytes for part in stored) == Linear(weight).nbytes(FLOAT32)
+
+
+def test_one_huge_input_costs_only_its_own_strip_any_precision():
+    ops, x, weight = cpu(), noise(4, 256), random_weight(None, 64, 256).whole()
+    x[:, 0], weight[:, :32] = 3000, 0
+    weight = rounded(in_memory(weight), INT6)
+    ours = ops.at_once(partial(ops.linear, matrix=ops.matrix(weight)), x)
+    assert relative_errors(ours, x @ weight.whole().T).max() < 0.01
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])

@@ -8,12 +8,15 @@ from llvmlite import ir
 
 from runtime.cpu.machine import I32, call
 from runtime.cpu.target import BYTE_PRODUCTS, LANES
-from runtime.cpu.vectors import WORDS
+from runtime.cpu.vectors import FLOATS, WORDS
 
 I8, I16 = ir.IntType(8), ir.IntType(16)
 BYTES = ir.VectorType(I8, 4 * LANES)
 _PAIRS = ir.VectorType(I16, 2 * LANES)
 LARGEST_INPUT = 127
+LARGEST_MULTIPLIER = 4096  # With more, a strip's sum could overflow 32 bits.
+# A multiplier is a float32, or an int16 twice over: widening maddubs' sums multiplies for free.
+MULTIPLIER_IS_PAIR = BYTE_PRODUCTS == "maddubs"
 TABLE_SIZE = 16
 
 _X86 = "llvm.x86.avx512" if LANES == 16 else "llvm.x86.avx2"
@@ -23,20 +26,34 @@ _SHUFFLE = f"{_X86}.pshuf.b.512" if LANES == 16 else f"{_X86}.pshuf.b"
 
 
 def fitted(values: range) -> range:
-    """These weights, all moved by the same amount into a range that `emit_dot` can take."""
-    # maddubs adds two products in 16 bits, which unsigned weights over 127 would overflow.
-    if BYTE_PRODUCTS == "vnni" or (BYTE_PRODUCTS == "maddubs" and len(values) <= 128):
+    """These weights, all moved by the same amount into the range that `emit_dot` takes."""
+    if BYTE_PRODUCTS in ("vnni", "maddubs"):
         return range(len(values))
     return values if values[-1] < 128 else range(-128, 128)
 
 
-def emit_dot(builder: Any, weights: Sequence[Any], inputs: Sequence[Any], values: range) -> Any:
-    """For each lane, the int32 sum of the products of its bytes, over all these vectors. Inputs are
-    signed, and weights are among the `fitted` values.
+def limits_pairs(values: range) -> bool:
+    """Whether two neighbouring inputs must not add up to more than 128. Their products with such
+    large weights would overflow the 16 bits that maddubs has for them.
+    """
+    return BYTE_PRODUCTS == "maddubs" and values[-1] > 127
+
+
+def emit_dot(
+    builder: Any, weights: Sequence[Any], inputs: Sequence[Any], values: range, multiplier: Any
+) -> Any:
+    """For each lane, the sum of the products of its bytes in all these vectors, times the
+    multiplier, in float32. Inputs are signed, and weights are among the `fitted` values.
     """
     pairs = list(zip(weights, inputs, strict=True))
-    if BYTE_PRODUCTS == "maddubs":
-        return _dot_by_pairs(builder, pairs, values)
+    if MULTIPLIER_IS_PAIR:
+        products = [call(builder, _MULTIPLY_BYTES, _PAIRS, weight, x) for weight, x in pairs]
+        # Sums stay in 16 bits for as long as they cannot overflow.
+        run = max(2**15 // (2 * values[-1] * LARGEST_INPUT), 1)
+        sums = [reduce(builder.add, products[at : at + run]) for at in range(0, len(pairs), run)]
+        multiplier = builder.bitcast(multiplier, _PAIRS)
+        wide = [call(builder, _MULTIPLY_PAIRS, WORDS, each, multiplier) for each in sums]
+        return builder.sitofp(reduce(builder.add, wide), FLOATS)
     total = WORDS(None)
     for weight, x in pairs:
         if BYTE_PRODUCTS == "vnni":
@@ -45,24 +62,7 @@ def emit_dot(builder: Any, weights: Sequence[Any], inputs: Sequence[Any], values
             total = _by_halves(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", total, weight, x)
         else:
             total = builder.add(total, _dot_by_shifts(builder, weight, x))
-    return total
-
-
-def _dot_by_pairs(builder: Any, pairs: list[tuple[Any, Any]], values: range) -> Any:
-    if values[0] < 0:  # The weight's sign moves to the input.
-        pairs = [(_signed_like(builder, w, w), _signed_like(builder, x, w)) for w, x in pairs]
-    products = [call(builder, _MULTIPLY_BYTES, _PAIRS, weight, x) for weight, x in pairs]
-    # Sums stay in 16 bits for as long as they cannot overflow.
-    run = 2**15 // (2 * max(-values[0], values[-1]) * LARGEST_INPUT)
-    sums = [reduce(builder.add, products[at : at + run]) for at in range(0, len(products), run)]
-    return reduce(builder.add, [call(builder, _MULTIPLY_PAIRS, WORDS, s, _PAIRS(1)) for s in sums])
-
-
-def _signed_like(builder: Any, value: Any, signs: Any) -> Any:
-    if LANES == 8:
-        return call(builder, "llvm.x86.avx2.psign.b", BYTES, value, signs)
-    is_negative = builder.icmp_signed("<", signs, BYTES(None))
-    return builder.select(is_negative, builder.neg(value), value)
+    return builder.fmul(builder.sitofp(total, FLOATS), builder.bitcast(multiplier, FLOATS))
 
 
 def _dot_by_shifts(builder: Any, weight: Any, x: Any) -> Any:

@@ -17,6 +17,7 @@ Kind: TypeAlias = Any  # an example value, there for its type
 
 FLOAT = np.float32(0)
 BFLOAT = np.uint16(0)
+WORD = np.int32(0)
 BYTE = np.int8(0)
 INDEX = np.int64(0)
 I32, I64 = ir.IntType(32), ir.IntType(64)

@@ -18,6 +18,7 @@ from torch import Tensor
 from runtime.batch import MOST_REVOCABLE, Batch, Span, flatten
 from runtime.cpu.arena import Arena, round_up
 from runtime.cpu.buffers import Buffer, Buffers
+from runtime.cpu.bytewise import limits_pairs
 from runtime.cpu.instructions import Context, Instruction
 from runtime.cpu.kernels import (
     attend,
@@ -40,12 +41,13 @@ from runtime.cpu.machine import BFLOAT, FLOAT
 from runtime.cpu.packed_product import INPUT_BYTES, product_address, unpacking_address
 from runtime.cpu.packing import pack
 from runtime.cpu.program import Program, Workers
+from runtime.cpu.strips import byte_values
 from runtime.cpu.target import PAIRED_OPERANDS, PANEL, TASK_COLUMNS
 from runtime.cpu.views import View
 from runtime.geometry import IDENTITY, Activation, Convolution, Geometry, Heads, Recurrence, Routing
 from runtime.operations import HeadNorms, Matrix, Operations, Precision, Runner
 from runtime.weights.lazy import Lazy
-from runtime.weights.packed import STRIP
+from runtime.weights.packed import STRIP, Layout
 
 KINDS = {torch.float32: FLOAT, torch.bfloat16: BFLOAT}
 NO_WINDOW = 1 << 40
@@ -246,11 +248,8 @@ class CpuOperations(Operations):
     ) -> Buffer:
         if routes and not x.fanout:
             x = self._sorted(x, routes)
-        is_quantized = matrix.layout is not None and not matrix.layout.is_fp8
-        if is_quantized:
-            size = math.ceil(x.width / STRIP) * INPUT_BYTES
-            source, x = x, self._like(x, quantize, size, torch.int8)
-            self._record(quantize, source=source.view, target=x.view)
+        if matrix.layout and not matrix.layout.is_fp8:
+            x = self._quantized(x, matrix.layout)
         elif x.memory.dtype != self._operand:
             x = self.activate(x, IDENTITY)
         if matrix.gate:
@@ -265,7 +264,7 @@ class CpuOperations(Operations):
             bias=_address(matrix.bias),
             groups=routes.groups.view.address if routes else 0,
             product=product_address(matrix.layout) if matrix.layout else 0,
-            quantized=is_quantized,
+            quantized=x.memory.dtype == torch.int8,
             depth=round_up(matrix.inputs, 2),
             column_bytes=matrix.weight.shape[1] // TASK_COLUMNS,
             column_tasks=len(matrix.weight) // matrix.experts,
@@ -408,6 +407,17 @@ class CpuOperations(Operations):
             scale=scale,
             add=add,
         )
+
+    def _quantized(self, x: Buffer, layout: Layout) -> Buffer:
+        out = self._like(x, quantize, math.ceil(x.width / STRIP) * INPUT_BYTES, torch.int8)
+        self._record(
+            quantize,
+            source=x.view,
+            target=out.view,
+            group=min(layout.group, STRIP),
+            limits_pairs=limits_pairs(byte_values(layout)),
+        )
+        return out
 
     def _sorted(self, x: Buffer, routes: CpuRoutes) -> Buffer:
         out = self._like(replace(x, fanout=routes.chosen), gather, dtype=self._operand)

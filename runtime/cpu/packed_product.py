@@ -6,6 +6,7 @@ any number of rows, and a row's result does not depend on its batch.
 
 from collections.abc import Callable
 from functools import cache, partial, reduce
+from itertools import product
 from typing import Any, NamedTuple
 
 from numba import cfunc, types
@@ -21,9 +22,9 @@ from runtime.cpu.vectors import FLOATS, WORDS, emit_load, emit_multiply_add, emi
 from runtime.weights.packed import STRIP, Layout
 from runtime.weights.planes import WORD_BYTES
 
-# A strip of a row's inputs is STRIP bytes and then four floats: the bytes' scale, their sum, and
-# the sums of their halves. The sums are scaled too.
-SCALE, SUM, HALF_SUMS = (STRIP + 4 * index for index in range(3))
+# A strip of a row's inputs is STRIP bytes and then four words. An input is its byte, times the
+# strip's multiplier, times the row's scale. Each group's sum is of its bytes times the multiplier.
+MULTIPLIER, ROW_SCALE, GROUP_SUMS = (STRIP + 4 * index for index in range(3))
 INPUT_BYTES = STRIP + 16
 VECTORS = 2 if LANES == 16 else 1  # of columns at a time; their weights take half of the registers
 PREFETCH_BYTES = 4096
@@ -130,22 +131,15 @@ def _load_bytes(builder: Any, group: int, strips: list[Strip]) -> RowProduct:
 
     def add_row(inputs: Any, totals: list[Any]) -> list[Any]:
         xs = [_broadcast(builder, inputs, at, BYTES) for at in range(0, STRIP, WORD_BYTES)]
-        results = []
-        for vector, total in enumerate(totals):
-            scaled = None
-            for index, at in enumerate(starts):
-                steps = slice(at // WORD_BYTES, (at + group) // WORD_BYTES)
-                dot = emit_dot(builder, weights[vector][steps], xs[steps], strips[vector].values)
-                dot = builder.sitofp(dot, FLOATS)
-                scaled = _accumulate(builder, scaled, dot, scales[vector][index])
-                if offset := offsets[vector][index]:
-                    place = SUM if group == STRIP else HALF_SUMS + 4 * index
-                    total = _accumulate(
-                        builder, total, offset, _broadcast(builder, inputs, place, FLOATS)
-                    )
-            input_scale = _broadcast(builder, inputs, SCALE, FLOATS)
-            results.append(_accumulate(builder, total, scaled, input_scale))
-        return results
+        multiplier, totals = _broadcast(builder, inputs, MULTIPLIER, WORDS), list(totals)
+        for (index, at), (vector, strip) in product(enumerate(starts), enumerate(strips)):
+            if offset := offsets[vector][index]:
+                group_sum = _broadcast(builder, inputs, GROUP_SUMS + 4 * index, FLOATS)
+                totals[vector] = _accumulate(builder, totals[vector], offset, group_sum)
+            steps = slice(at // WORD_BYTES, (at + group) // WORD_BYTES)
+            dot = emit_dot(builder, weights[vector][steps], xs[steps], strip.values, multiplier)
+            totals[vector] = _accumulate(builder, totals[vector], dot, scales[vector][index])
+        return totals
 
     return add_row
 

@@ -20,10 +20,17 @@ from runtime.weights.packed import STRIP, Layout
 from runtime.weights.planes import WORD_BYTES, planes_of
 
 STEPS = STRIP // WORD_BYTES  # A step is the four inputs whose weights fill a lane.
+E4M3_SHORTFALL = 256.0
 
 
 def record_bytes(layout: Layout) -> int:
     return layout.period_bytes * TASK_COLUMNS
+
+
+def byte_values(layout: Layout) -> range:
+    """What the bytes that its codes are unpacked to can be."""
+    _, integers = _as_integers(layout)
+    return fitted(range(min(integers), max(integers) + 1))
 
 
 class Strip:
@@ -45,9 +52,8 @@ class Strip:
         )
 
         self._unit, self._integers = _as_integers(layout)
-        own = range(min(self._integers), max(self._integers) + 1)
-        self.values = own if layout.is_fp8 else fitted(own)
-        self._moved = self.values[0] - own[0]
+        self.values = byte_values(layout)
+        self._moved = self.values[0] - min(self._integers)
 
     def step(self, step: int) -> Any:
         """The weights for four inputs, as bytes that are among `values`."""
@@ -130,9 +136,6 @@ def _emit_floats(builder: Any, address: Any, dtype: torch.dtype) -> Any:
         bits = builder.select(is_least, WORDS(1 << 22), builder.shl(words, WORDS(23)))
         return builder.bitcast(bits, FLOATS)
     return builder.sitofp(words, FLOATS)
-
-
-E4M3_SHORTFALL = 256.0
 
 
 def _emit_e4m3(builder: Any, address: Any) -> Any:

@@ -160,6 +160,12 @@ def first_lanes(_: Any, count: Any, first: Any, rest: Any) -> Any:
     return _operation(VECTOR, (types.int32, VECTOR, VECTOR), emit)
 
 
+@intrinsic
+def swap_neighbours(_: Any, value: Any) -> Any:
+    partners = WORDS([lane ^ 1 for lane in range(LANES)])
+    return _operation(VECTOR, (value,), lambda b, x: b.shuffle_vector(x, x, partners))
+
+
 def _fold(combine: Callable[[Any, Any, Any], Any]) -> Any:
     def emit(builder: Any, value: Any) -> Any:
         for bit in range(LANES.bit_length() - 1):

@@ -92,21 +92,20 @@ def _value(words: tl.tensor, fields: Fields, FORMAT: tl.constexpr, BYTE: tl.cons
     """Of the code in this byte of each word, less any zero that all groups share."""
     if FORMAT.code_exponent:
         return _minifloat(words >> 8 * BYTE, FORMAT.bits, FORMAT.code_exponent)
-    elif fields.table is not None:
+    if fields.table is not None:
         return tl.load(fields.table + (words >> 8 * BYTE & 255))
+    # The float 2^23 has its lowest bit in the units' place. One instruction puts a byte there,
+    # where the compiler would spend three.
+    if INTERPRETED:
+        bits = words >> 8 * BYTE & 255 | 0x4B000000
     else:
-        # The float 2^23 has its lowest bit in the units' place. One instruction puts a byte there,
-        # where the compiler would spend three.
-        if INTERPRETED:
-            bits = words >> 8 * BYTE & 255 | 0x4B000000
-        else:
-            PICK: tl.constexpr = 0x7440 + BYTE
-            # The compiler must not know this constant, or it loads the other one for every use.
-            large = 0x4B000000 | tl.num_programs(0) & 255
-            bits = tl.inline_asm_elementwise(
-                f"prmt.b32 $0, $1, $2, {PICK};", "=r,r,r", [words, large], tl.int32, True, 1
-            )
-        return bits.to(tl.float32, bitcast=True) - (2.0**23 + FORMAT.zero)
+        PICK: tl.constexpr = 0x7440 + BYTE
+        # The compiler must not know this constant, or it loads the other one for every use.
+        large = 0x4B000000 | tl.num_programs(0) & 255
+        bits = tl.inline_asm_elementwise(
+            f"prmt.b32 $0, $1, $2, {PICK};", "=r,r,r", [words, large], tl.int32, True, 1
+        )
+    return bits.to(tl.float32, bitcast=True) - (2.0**23 + FORMAT.zero)
 
 
 @triton.jit

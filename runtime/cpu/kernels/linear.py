@@ -6,7 +6,7 @@ from runtime.cpu.activations import activate
 from runtime.cpu.instructions import Address, Context
 from runtime.cpu.kernels.group import active_experts, expert_rows
 from runtime.cpu.machine import FLOAT, Pointer, address_of, call_address, kernel, pointer
-from runtime.cpu.packed_product import INPUT_BYTES
+from runtime.cpu.packed_product import INPUT_BYTES, ROW_SCALE
 from runtime.cpu.target import LANES, PANEL, TASK_COLUMNS, TASK_PANELS, TILE_ROWS
 from runtime.cpu.tiles import Grid, multiply
 from runtime.cpu.vectors import Vector, load, splat, store
@@ -92,8 +92,11 @@ def _multiply_packed(
 
 
 @kernel
-def _biased(op: Arguments, sums: Pointer, column: int) -> Vector:
-    return load(sums) + load(pointer(op.bias, FLOAT) + column) if op.bias else load(sums)
+def _finished(op: Arguments, sums: Pointer, row: int, column: int) -> Vector:
+    total = load(sums)
+    if op.quantized:
+        total = total * splat(pointer(op.source.address + row * INPUT_BYTES + ROW_SCALE, FLOAT)[0])
+    return total + load(pointer(op.bias, FLOAT) + column) if op.bias else total
 
 
 @kernel
@@ -117,8 +120,8 @@ def run_task(op: Arguments, context: Context, task: int, scratch: Pointer) -> No
     for row in range(first, first + rows):
         sums = scratch + (row - first) * TASK_COLUMNS
         for at in range(0, TASK_COLUMNS, PANEL if op.gated else LANES):
-            result, place = _biased(op, sums + at, column + at), own + at
+            result, place = _finished(op, sums + at, row, column + at), own + at
             if op.gated:
-                times = _biased(op, sums + (at + LANES), column + at + LANES)
+                times = _finished(op, sums + (at + LANES), row, column + at + LANES)
                 result, place = activate(op.activation, result, times), place // 2
             write(op.target, row, place, result * splat(op.scale), LANES, op.add)

@@ -1,4 +1,4 @@
-"""Rounds a row to bytes for a packed product, with a scale for each strip. The target is
+"""Rounds a row to bytes for a packed product, as finely as each strip allows. The target is
 [strips, rows] of the records that `packed_product` describes.
 """
 
@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runtime.cpu.bytewise import LARGEST_INPUT
+from runtime.cpu.bytewise import LARGEST_INPUT, LARGEST_MULTIPLIER, MULTIPLIER_IS_PAIR
 from runtime.cpu.instructions import Context
-from runtime.cpu.machine import BYTE, FLOAT, Pointer, kernel, pointer
-from runtime.cpu.packed_product import HALF_SUMS, INPUT_BYTES, SCALE, SUM
+from runtime.cpu.machine import BYTE, FLOAT, WORD, Pointer, kernel, pointer
+from runtime.cpu.packed_product import GROUP_SUMS, INPUT_BYTES, MULTIPLIER, ROW_SCALE
 from runtime.cpu.target import LANES
 from runtime.cpu.vectors import (
     Vector,
@@ -17,9 +17,11 @@ from runtime.cpu.vectors import (
     lane_maximum,
     lane_sum,
     maximum,
+    multiply_add,
     nearest,
     splat,
     store,
+    swap_neighbours,
 )
 from runtime.cpu.views import View, count_rows, read, task_for_each_row
 from runtime.weights.packed import STRIP
@@ -28,6 +30,8 @@ from runtime.weights.packed import STRIP
 class Arguments(NamedTuple):
     target: View  # First, or Numba would take other kernels' arguments for a subtype of these.
     source: View
+    group: int  # half a strip, or a whole one
+    limits_pairs: bool
 
 
 count_tasks = task_for_each_row
@@ -39,27 +43,40 @@ def _inputs(source: View, row: int, at: int) -> Vector:
 
 
 @kernel
+def _size(x: Vector) -> Vector:
+    return maximum(x, splat(0.0) - x)
+
+
+@kernel
+def _largest(op: Arguments, row: int, start: int, end: int) -> float:
+    """It is NaN unless all these inputs are finite."""
+    largest, nothing = splat(1e-20), splat(0.0)
+    for at in range(start, end, LANES):
+        x = _inputs(op.source, row, at)
+        largest, nothing = maximum(_size(x), largest), multiply_add(x, splat(0.0), nothing)
+        if op.limits_pairs:
+            largest = maximum(_size(x + swap_neighbours(x)), largest)
+    return lane_maximum(largest) + lane_sum(nothing)
+
+
+@kernel
 def run_task(op: Arguments, context: Context, row: int, scratch: Pointer) -> None:
     record = pointer(op.target.address, BYTE) + row * INPUT_BYTES
     stride = count_rows(op.source, context) * INPUT_BYTES
+    unit = _largest(op, row, 0, op.source.width) / np.float32(LARGEST_MULTIPLIER)
     for start in range(0, op.source.width, STRIP):
-        largest = splat(1e-30)
-        for at in range(0, STRIP, LANES):
-            x = _inputs(op.source, row, start + at)
-            largest = maximum(maximum(x, splat(0.0) - x), largest)
-        scale = lane_maximum(largest) * np.float32(1 / LARGEST_INPUT)
-        first = second = splat(0.0)
-        for at in range(0, STRIP, LANES):
-            codes = nearest(_inputs(op.source, row, start + at) * splat(np.float32(1) / scale))
-            store(record + at, codes)
-            if at < STRIP // 2:
-                first = first + codes
-            else:
-                second = second + codes
-        halves = lane_sum(first) * scale, lane_sum(second) * scale
-        total = halves[0] + halves[1]
-        # The maximum loses a NaN, but the sum keeps it.
-        pointer(record + SCALE, FLOAT)[0] = scale + np.float32(0) * total
-        pointer(record + SUM, FLOAT)[0] = total
-        pointer(record + HALF_SUMS, FLOAT)[0], pointer(record + HALF_SUMS, FLOAT)[1] = halves
+        multiplier = max(np.ceil(_largest(op, row, start, start + STRIP) / unit), np.float32(1))
+        if MULTIPLIER_IS_PAIR:
+            pointer(record + MULTIPLIER, WORD)[0] = np.int32(multiplier) * 0x10001
+        else:
+            pointer(record + MULTIPLIER, FLOAT)[0] = multiplier
+        pointer(record + ROW_SCALE, FLOAT)[0] = unit / LARGEST_INPUT
+        factor = splat(np.float32(LARGEST_INPUT) / (multiplier * unit))
+        for first in range(0, STRIP, op.group):
+            total = splat(0.0)
+            for at in range(first, first + op.group, LANES):
+                codes = nearest(_inputs(op.source, row, start + at) * factor)
+                store(record + at, codes)
+                total = total + codes
+            pointer(record + GROUP_SUMS, FLOAT)[int(first > 0)] = lane_sum(total) * multiplier
         record = record + stride
