@@ -1,7 +1,9 @@
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from runtime.weights.gguf.header import Header
+if TYPE_CHECKING:  # Importing the `gguf` package would slow every start.
+    from runtime.weights.gguf.header import Header
 
 
 @dataclass(frozen=True)
@@ -17,4 +19,4 @@ class ModelOptions:
     int8: bool = False
     remote_code: bool = False
     random_weights: bool = False
-    gguf: Header | None = None  # If it is set, it stands for config.json and names the weights.
+    gguf: "Header | None" = None  # If it is set, it stands for config.json and names the weights.
