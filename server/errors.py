@@ -32,6 +32,12 @@ class StartError(Exception):
     """The server cannot start. The message is one line that says what to do."""
 
 
+def one_line(error: object, length: int = 300) -> str:
+    """For a `StartError`. A model's files may have put terminal escapes in the text."""
+    line = " ".join(str(error).split())[:length]
+    return "".join(filter(str.isprintable, line))
+
+
 class ApiError(HTTPException):
     def __init__(
         self,

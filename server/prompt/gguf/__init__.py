@@ -1,0 +1,1 @@
+"""Rebuilds a source checkpoint's tokenizer, templates and defaults from a GGUF's metadata."""
