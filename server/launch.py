@@ -78,7 +78,7 @@ async def _load(
             bar.update(task, description=progress.stage, completed=progress.share)
 
         def fetch(names: list[str]) -> None:
-            if checkpoint.hub_id:
+            if checkpoint.repository:
                 show(Progress("Downloading the weights"))
                 bar.stop()  # The download draws bars of its own.
                 checkpoint.fetch(names)

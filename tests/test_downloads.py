@@ -1,58 +1,15 @@
 """`reins serve OWNER/NAME` against a small hub on loopback."""
 
-import hashlib
 import json
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
 
 import httpx
 import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import Scripted
+from tests.hub import COMMITS, publishing
 from tests.serving import Server, free_port, reins, wait_for
-
-COMMITS = {"main": "a" * 40, "v2": "b" * 40}
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
-        kind, _, rest = path.partition("/owner/model/")[2].partition("/")
-        revision, _, name = rest.partition("/")
-        commit = COMMITS.get(revision or "main", revision)
-        if commit not in COMMITS.values():
-            return self.reply(b"{}", 404, {"X-Error-Code": "RevisionNotFound"})
-        files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
-        digests = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
-        if kind == "tree":
-            entries = [
-                {"type": "file", "path": n, "size": len(files[n]), "oid": digests[n]} for n in files
-            ]
-            return self.reply(json.dumps(entries).encode())
-        if kind != "resolve":
-            siblings = [{"rfilename": name} for name in files]
-            return self.reply(
-                json.dumps({"id": "owner/model", "sha": commit, "siblings": siblings}).encode()
-            )
-        if self.command == "GET":
-            hub.fetched.append((commit, name))
-            if name.endswith(".safetensors"):
-                hub.may_send_weights.wait(60)
-        return self.reply(files[name], 200, {"X-Repo-Commit": commit, "ETag": f'"{digests[name]}"'})
-
-    do_HEAD = do_GET
-
-    def reply(self, body, status=200, headers=None):
-        self.send_response(status)
-        for name, value in ((headers or {}) | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
@@ -66,16 +23,9 @@ def hub(tmp_path):
     for shard in set(shards.values()):
         save_file({n: t for n, t in tensors.items() if shards[n] == shard}, folder / shard)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.folder, hub.model, hub.fetched = folder, model, []
-        hub.may_send_weights = threading.Event()
-        hub.env = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-            "HF_HOME": str(tmp_path / "home"),
-        }
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
+    with publishing(folder, tmp_path / "home") as hub:
+        hub.model = model
         yield hub
-        hub.shutdown()
 
 
 def weights(hub):

@@ -7,6 +7,7 @@ import resource
 import signal
 import sys
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -37,7 +38,13 @@ def _tokens(text: str) -> int:
 
 
 def serve(
-    model: Annotated[str, typer.Argument(envvar="REINS_MODEL", help="A hub id or a folder.")],
+    model: Annotated[
+        str,
+        typer.Argument(
+            envvar="REINS_MODEL",
+            help="A hub id, a folder or a GGUF file. OWNER/REPO:Q4_K_M names one GGUF variant.",
+        ),
+    ],
     revision: Annotated[
         str | None, _flag("REVISION", "A hub model's branch, tag or commit.")
     ] = None,
@@ -131,10 +138,9 @@ def serve(
     from server.settings import Settings
 
     keys = _split(api_key)
-    names = (served_model_name,) if served_model_name else _names(model)
     origins = tuple(origin.rstrip("/") for origin in _split(allow_origin))
     settings = Settings(
-        names,
+        (),  # The names come from the checkpoint.
         keys,
         origins,
         is_loopback(host),
@@ -157,6 +163,8 @@ def serve(
             listener = bind(host, port)
             loading.enter_context(answering(listener))
             checkpoint = locate(model, revision, trust_remote_code)
+            names = (served_model_name,) if served_model_name else checkpoint.names
+            settings = replace(settings, names=names)
             options = ModelOptions(
                 checkpoint.folder,
                 device,
@@ -167,6 +175,7 @@ def serve(
                 bool(quantize),
                 trust_remote_code,
                 random_weights,
+                checkpoint.gguf,
             )
             with EngineClient(Load(options, drafts, settings.json_logs), stall_timeout) as engine:
                 # Imported only now, while the engine is importing torch on another core.
@@ -174,7 +183,9 @@ def serve(
                 from server.prompt.language import read_text
 
                 configure_logs(settings.json_logs)
-                text = read_text(checkpoint.folder, format, chat_template, trust_remote_code)
+                text = read_text(
+                    checkpoint.folder, format, chat_template, trust_remote_code, checkpoint.metadata
+                )
                 life = run(engine, checkpoint, text, listener, settings, on_ready=loading.close)
                 raise typer.Exit(asyncio.run(life))
     except (StartError, EngineError) as error:
@@ -187,15 +198,6 @@ def serve(
 def _split(values: list[str] | None) -> tuple[str, ...]:
     return tuple(
         part.strip() for value in values or () for part in value.split(",") if part.strip()
-    )
-
-
-def _names(model: str) -> tuple[str, ...]:
-    """One without a slash comes first: the Agents SDK takes what is before one for a provider."""
-    return (
-        (Path(model).resolve().name,)
-        if Path(model).is_dir()
-        else (*{model.rpartition("/")[2]: 0, model: 0},)
     )
 
 
