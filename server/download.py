@@ -50,16 +50,20 @@ def locate(model: str, revision: str | None = None, remote_code: bool = False) -
     path = Path(place).expanduser()
     if not path.exists():
         if place.startswith(("/", ".", "~")):
-            raise StartError(f"There is no {place}. Give a folder, a GGUF file or a hub id.")
+            raise _not_a_model(model)
         return _locate_on_hub(_HUB_HOST.sub("", place), tag, revision, remote_code)
     if revision:
         raise StartError(f"{place} is on this machine, and only a hub model has a --revision.")
     if path.is_dir():
         return _locate_in_folder(path.absolute(), tag)
     if tag or not path.is_file() or path.suffix in (".json", ".safetensors"):
-        raise StartError(f"{place} is not a folder. Give a folder, a GGUF file or a hub id.")
+        raise _not_a_model(model)
     # A link is not followed, because the hub's cache keeps names only in its links.
     return _gguf_checkpoint(path.absolute(), (model_name(path.name),))
+
+
+def _not_a_model(model: str) -> StartError:
+    return StartError(f"{model} is not a folder or a GGUF file. Give one of those, or a hub id.")
 
 
 def _split_tag(model: str) -> tuple[str, str | None]:

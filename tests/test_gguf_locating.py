@@ -126,7 +126,7 @@ def test_files_and_folders_on_disk(folder):
     (folder / FILES[0]).unlink()
     for model, reason in [
         (folder / FILES[1], "00001-of-00002.gguf' is missing"),
-        (folder / "absent.gguf", "There is no /"),
+        (folder / "absent.gguf", "is not a folder or a GGUF file"),
         (folder / "config.json", "is not a folder"),
     ]:
         with pytest.raises(StartError, match=reason):

@@ -110,7 +110,7 @@ def converted_sentencepiece(model):
 @cache
 def published(name):
     if not (file := VOCABULARIES / f"ggml-vocab-{name}.gguf").is_file():
-        pytest.skip("run `make .venv/templates`")
+        pytest.skip("run `make .venv/vocabularies`")
     return read_header(file).metadata
 
 
