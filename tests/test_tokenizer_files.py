@@ -1,4 +1,4 @@
-"""Checkpoints whose tokenizer is in another file than tokenizer.json."""
+"""Checkpoints whose tokenizer takes more to load than `AutoTokenizer`."""
 
 import json
 import shutil
@@ -7,7 +7,9 @@ from pathlib import Path
 
 import sentencepiece
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
+from tokenizers import Tokenizer
 
+from server.download import locate
 from server.prompt.language import read_text
 from tests.checkpoints import byte_tokenizer, save_tokenizer
 from tests.families import make_config, save_random
@@ -55,3 +57,11 @@ def test_a_tekken_file(tmp_path):
     # With a tokenizer.json as well, transformers would choose a backend that we cannot use.
     save_tokenizer(tmp_path, byte_tokenizer())
     assert read_text(tmp_path, None, None, False).has_template
+
+
+def test_smollm2_splits_text_as_its_tokenizer_json_says():
+    folder = locate("HuggingFaceTB/SmolLM2-135M-Instruct").folder
+    own = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    served = Tokenizer.from_str(read_text(folder, None, None, False).language.tokenizer)
+    text = "Steps:\n\n1. x =    2"
+    assert served.encode(text).ids == own.encode(text).ids

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer, GPT2Tokenizer
 from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
 from server.errors import StartError, one_line
@@ -41,9 +42,13 @@ def _load_tokenizer(folder: Path, remote_code: bool) -> Any:
         tokenizer.add_bos_token = True  # Mistral's own encoder does, and the conversion does not.
         return tokenizer
     # transformers would otherwise prefer mistral-common's backend, which has no template.
-    return AutoTokenizer.from_pretrained(
+    tokenizer = AutoTokenizer.from_pretrained(
         folder, trust_remote_code=remote_code, mistral_format=False
     )
+    if type(tokenizer) is GPT2Tokenizer and (file := folder / "tokenizer.json").is_file():
+        # That class splits text as GPT-2 does, whatever the file says. SmolLM2 splits off digits.
+        tokenizer.backend_tokenizer.pre_tokenizer = Tokenizer.from_file(str(file)).pre_tokenizer
+    return tokenizer
 
 
 def _templates(tokenizer: Any, folder: Path) -> list[str]:
