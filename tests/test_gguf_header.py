@@ -15,7 +15,6 @@ from runtime.errors import LoadError
 from runtime.weights.gguf.cursor import Stream
 from runtime.weights.gguf.header import read_header
 
-SEEDED = settings(derandomize=True, deadline=None, database=None)
 ESCAPE = "\x1b[2J\n"
 PACKED = f"packed{ESCAPE}"
 
@@ -143,7 +142,7 @@ def test_a_file_that_ends_anywhere_early_is_truncated(sound):
         assert "truncated" in refusal(read, sound[:size])
 
 
-@settings(SEEDED, max_examples=1000)
+@settings(max_examples=1000)
 @given(st.data())
 def test_any_damage_is_refused_in_one_line_or_leaves_the_tensors_within_the_file(sound, data):
     at = data.draw(st.integers(0, read(sound).tensors["norm"].offset))

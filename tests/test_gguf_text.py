@@ -25,11 +25,12 @@ from server.prompt.gguf.text import read_metadata
 from server.prompt.language import read_text
 from server.prompt.tokenizer import PromptTokenizer
 from tests.checkpoints import END, TEMPLATE, byte_tokenizer
+from tests.gguf_metadata import converted, ggml
 from tests.templates import source
 
 VOCABULARIES = Path(__file__).parents[1] / ".venv/vocabularies"
 MISTRAL = files("mistral_common") / "data"
-SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+MANY = settings(max_examples=150)
 PIECES = [
     *("The", "parser", "reads", "I'M", "don't", "camelCase", "HTTPServer", "def f(x):", "=>", "//"),
     *(
@@ -65,28 +66,6 @@ PIECES = [
     ),
 ]
 TEXTS = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=20).map("".join)
-
-
-def ggml(**keys):
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-
-
-def converted(tokenizer, pre, architecture="llama", **keys):
-    """A byte-level BPE's metadata, as llama.cpp's converter writes it."""
-    tokens = [tokenizer.id_to_token(id_) for id_ in range(tokenizer.get_vocab_size())]
-    types = [TokenType.NORMAL] * len(tokens)
-    for id_, token in tokenizer.get_added_tokens_decoder().items():
-        types[id_] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
-    merges = [" ".join(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]]
-    keys = {"eos_token_id": types.index(TokenType.CONTROL)} | keys
-    return {"general.architecture": architecture} | ggml(
-        model="gpt2",
-        pre=pre,
-        tokens=[*tokens, f"[PAD{len(tokens)}]"],
-        token_type=[*types, TokenType.UNUSED],
-        merges=merges,
-        **keys,
-    )
 
 
 def converted_sentencepiece(model):
@@ -165,7 +144,7 @@ def test_the_ids_of_a_tokenizer_json(model, pre, architecture):
     assert tokenizer.get_vocab() == own.get_vocab()
     added = st.sampled_from([token.content for token in own.get_added_tokens_decoder().values()])
 
-    @SEEDED
+    @MANY
     @given(TEXTS, added, TEXTS)
     def check(before, token, after):
         assert encode(tokenizer, before + token + after) == encode(own, before + token + after)
@@ -180,7 +159,7 @@ def test_the_ids_of_qwen_in_transformers(name, kind):
     model = json.loads(rebuilt(name).to_str())["model"]
     own = kind(vocab=model["vocab"], merges=[tuple(pair) for pair in model["merges"]])
 
-    @SEEDED
+    @MANY
     @given(TEXTS)
     def check(text):
         assert encode(rebuilt(name), text) == own.encode(text)
@@ -193,7 +172,7 @@ def test_the_ids_of_tekken():
     own, backend = Tekkenizer.from_file(file), convert_tekken_tokenizer(str(file)).backend_tokenizer
     tokenizer = read_metadata(converted(backend, "tekken", bos_token_id=own.bos_id)).tokenizer
 
-    @SEEDED
+    @MANY
     @given(TEXTS)
     def check(text):
         assert tokenizer.encode(text).ids == own.encode(text, bos=True, eos=False)
@@ -209,7 +188,7 @@ def test_the_ids_of_sentencepiece(has_scores):
         metadata |= ggml(scores=[-1000.0] * own.vocab_size())
     tokenizer = read_metadata(metadata).tokenizer
 
-    @SEEDED
+    @MANY
     @given(TEXTS.map(lambda text: "A" + (text if has_scores else " ".join(text.split()))))
     def check(text):
         assert tokenizer.encode(text).ids == own.encode(text, add_bos=True)
@@ -233,7 +212,7 @@ def test_gemma_3s_scores_give_the_merges_that_gemma_4_lists():
     )
     tokenizer = read_metadata(gemma3).tokenizer
 
-    @SEEDED
+    @MANY
     @given(TEXTS)
     def check(text):
         assert tokenizer.encode(text).ids == rebuilt("gemma-4").encode(text).ids
@@ -366,7 +345,7 @@ def test_what_is_unknown_or_damaged_is_named(changes, reason):
 VALUES = st.integers(-2, 300) | st.floats() | st.booleans() | st.text(max_size=4)
 
 
-@settings(SEEDED, max_examples=400)
+@settings(max_examples=400)
 @given(st.sampled_from(["gpt2", "llama", "gemma4"]), st.data())
 def test_any_damaged_value_is_refused_in_one_line_or_leaves_the_ids_in_place(model, data):
     metadata = small(bos="<|im_start|>") | ggml(model=model, merges=[], add_bos_token=True)
