@@ -157,13 +157,10 @@ def _choose_network(
     fetch: Fetch,
 ) -> Network:
     if not (options.remote_code and getattr(config, "auto_map", None)):
-        quantization = getattr(config, "quantization_config", None) or {}
         weights: Weights = (
             RandomWeights(device)
             if options.random_weights
-            else StoredWeights(
-                options.folder, progress, fetch, quantization.get("weight_block_size")
-            )
+            else StoredWeights(options.folder, progress, fetch, config)
         )
         try:
             if decoder := describe(config, weights):

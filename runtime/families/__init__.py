@@ -9,7 +9,6 @@ from runtime.families.blueprint import Blueprint
 from runtime.families.fields import Fields, Unsupported
 from runtime.geometry import Heads
 from runtime.layers.parameters import find
-from runtime.weights.quantized import METHODS
 from runtime.weights.scope import Scope
 from runtime.weights.source import Weights
 
@@ -50,9 +49,6 @@ def describe(config: Any, weights: Weights) -> Decoder | None:
     """None if there is no such family. Raises `Unsupported` if this member of one is unusual."""
     text = config.get_text_config(decoder=True) if config.model_type in MULTIMODAL else config
     if text.model_type not in FAMILIES:
-        return None
-    quantization = getattr(config, "quantization_config", None)
-    if quantization and quantization.get("quant_method") not in METHODS:
         return None
     fields = Fields(text)
     fields.expect(is_causal=True)

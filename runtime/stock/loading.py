@@ -11,10 +11,8 @@ from runtime.options import ModelOptions
 from runtime.resources import free_memory
 from runtime.weights.checkpoint import weight_files
 from runtime.weights.names import NON_TEXT_MODALITIES
+from runtime.weights.quantized.methods import METHODS, read_quantization
 from runtime.weights.source import Fetch
-
-# These are expanded as they load. Their own kernels would be code fetched from the hub.
-DEQUANTIZED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 
 
 def load_stock(
@@ -35,7 +33,7 @@ def load_stock(
     outline_loader, outline_config = (
         (AutoModelForCausalLM, text) if is_separable else (loader, config)
     )
-    quantization = _dequantizing(config)
+    quantization = _dequantizing(config, options)
     try:
         with torch.device("meta"):
             outline = outline_loader.from_config(outline_config, **settings)
@@ -59,18 +57,22 @@ def load_stock(
         k for k in report["missing_keys"] if not any(s in k for s in NON_TEXT_MODALITIES)
     ):
         raise LoadError(f"The checkpoint has no tensor {missing[0]}. Check that it is complete.")
+    if unapplied := sorted(k for k in report["unexpected_keys"] if ".weight_scale" in k):
+        raise refusal(f"transformers does not apply its scales, such as {unapplied[0]}")
     return _text_only(model)
 
 
-def _dequantizing(config: Any) -> dict[str, Any]:
-    if not (stated := getattr(config, "quantization_config", None)):
+def _dequantizing(config: Any, options: ModelOptions) -> dict[str, Any]:
+    quantization = read_quantization(config, options.folder)
+    if not quantization.method or not quantization.schemes:
         return {}
-    method = stated.get("quant_method") or f"ModelOpt's {stated.get('quant_algo')}"
-    if method not in DEQUANTIZED:
+    if not (name := METHODS[quantization.method].stock_config):
+        known = " and ".join(name for name, method in METHODS.items() if method.stock_config)
         raise refusal(
-            f"it is quantised with {method}, and only {' and '.join(DEQUANTIZED)} can be read"
+            f"it is quantised with {quantization.method}, and for a model that is off the tuned "
+            f"path only {known} can be read"
         )
-    return {"quantization_config": getattr(transformers, DEQUANTIZED[method])(dequantize=True)}
+    return {"quantization_config": getattr(transformers, name)(dequantize=True)}
 
 
 def _check_memory(needed: int, device: torch.device) -> None:

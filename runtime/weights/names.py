@@ -18,10 +18,12 @@ _RENAMES = [
         (r"\.mlp\.router\.layer\.", ".mlp.router."),
     )
 ]
-# Serving text needs no other modality, no draft head and no scales for quantised activations.
+# Serving text needs no other modality, no draft head and no scales for quantised activations
+# or caches.
 _UNUSED = re.compile(
     "|".join(NON_TEXT_MODALITIES)
-    + r"|^(model\.)?mtp\.|rotary_emb\.inv_freq$|[._](activation|input|kv|k|v)_scale$"
+    + r"|^(model\.)?mtp\.|rotary_emb\.inv_freq$"
+    + r"|[._](activation|input|output|kv|k|v|q|prob)_(scale|global_scale|zero_point)$"
 )
 
 

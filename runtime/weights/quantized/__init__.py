@@ -1,0 +1,1 @@
+"""Quantised safetensors: what their configs say, and how their tensors become packed matrices."""
