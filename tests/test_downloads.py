@@ -110,7 +110,7 @@ def test_the_named_shards_of_a_revision_are_fetched_once_and_meanwhile_health_is
 @pytest.mark.parametrize(
     ("changes", "flags", "reason"),
     [
-        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, [], "gptq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, [], "bitsandbytes"),
         ({"intermediate_size": 10**9}, [], "Not enough memory"),
         ({"intermediate_size": 10**9, "hidden_act": "gelu"}, [], "Not enough memory"),
         ({}, ["--revision", "v9"], "no revision 'v9'"),

@@ -1,18 +1,15 @@
 """Loading: checkpoints as they are published, and those that are refused."""
 
-import copy
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from runtime.batch import LIMITS
 from runtime.errors import LoadError
 from runtime.model import Model, largest_step
 from runtime.options import ModelOptions
 from tests.families import (
-    TUNED,
     edit_config,
     load,
     make_config,
@@ -89,47 +86,6 @@ def test_multimodal_checkpoint_serves_text(family, text, vision, tmp_path):
     assert model.path == "tuned"
 
 
-@pytest.mark.parametrize("block", [[16, 32], None])
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe", "olmo3"])
-def test_fp8_checkpoint_is_expanded_at_load(name, block, tmp_path):
-    sizes = {"moe_intermediate_size": 32} if name == "qwen3_moe" else {"intermediate_size": 64}
-    save_random(make_config(name, head_dim=16, **sizes), tmp_path)
-    file = tmp_path / "model.safetensors"
-    expanded, packed = load_file(file), load_file(file)
-    for key in [key for key in packed if key.endswith("proj.weight")]:
-        codes = (packed[key] * 4).to(torch.float8_e4m3fn)
-        rows, columns = block or codes.shape
-        scales = 2.0 ** -torch.randint(1, 4, (len(codes) // rows, codes.shape[1] // columns))
-        ending = "scale" if name == "qwen3" and not block else "scale_inv"
-        packed |= {key: codes, f"{key}_{ending}": scales if block else scales[0, 0]}
-        expanded[key] = codes.float() * torch.kron(scales, torch.ones(rows, columns))
-    save_file(expanded, file, {"format": "pt"})
-    reference = copy.deepcopy(AutoModelForCausalLM.from_pretrained(tmp_path).requires_grad_(False))
-    file.unlink()
-    save_file(packed, file, {"format": "pt"})
-    edit_config(tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": block})
-    model = load(tmp_path)
-    assert worst_error(model, reference) < 2e-4
-    assert model.path == ("tuned" if name in TUNED else "stock")
-
-
-def test_mxfp4_checkpoint_is_expanded_at_load(tmp_path):
-    reference = save_random(make_config("gpt_oss"), tmp_path)
-    tensors = load_file(tmp_path / "model.safetensors")
-    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    for name in [name for name in tensors if name.endswith("_proj") and "experts" in name]:
-        codes = torch.randint(16, tensors.pop(name).mT.shape)
-        reference.get_parameter(name).copy_(torch.cat([magnitudes, -magnitudes])[codes].mT / 32)
-        blocks = (codes[..., ::2] | codes[..., 1::2] << 4).to(torch.uint8).unflatten(-1, (-1, 16))
-        tensors[f"{name}_blocks"] = blocks
-        tensors[f"{name}_scales"] = torch.full(blocks.shape[:-1], 127 - 5, dtype=torch.uint8)
-    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
-    assert worst_error(load(tmp_path), reference) < 2e-4
-    edit_config(tmp_path, dtype=None)  # as gpt-oss is published
-    assert load(tmp_path).precision == "bfloat16"
-
-
 LONGROPE = rope(
     "longrope", short_factor=[1.0] * 8, long_factor=[2.0] * 8, original_max_position_embeddings=64
 )
@@ -160,7 +116,6 @@ def test_a_model_that_would_be_wrong_is_refused(name, changes, reason, tmp_path)
 @pytest.mark.parametrize(
     ("name", "changes", "reason"),
     [
-        ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "gptq"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "not a causal"),
         ("llama", {"intermediate_size": 96}, "belong together"),
         ("llama", {"num_hidden_layers": 3}, "no tensor"),

@@ -63,13 +63,12 @@ def load_stock(
 
 
 def _dequantizing(config: Any, options: ModelOptions) -> dict[str, Any]:
-    quantization = read_quantization(config, options.folder)
-    if not quantization.method or not quantization.schemes:
+    if not (method := read_quantization(config, options.folder).method):
         return {}
-    if not (name := METHODS[quantization.method].stock_config):
-        known = " and ".join(name for name, method in METHODS.items() if method.stock_config)
+    if not (name := METHODS[method].stock_config):
+        known = " and ".join(each for each in METHODS if METHODS[each].stock_config)
         raise refusal(
-            f"it is quantised with {quantization.method}, and for a model that is off the tuned "
+            f"it is quantised with {method}, and for a model that is off the tuned "
             f"path only {known} can be read"
         )
     return {"quantization_config": getattr(transformers, name)(dequantize=True)}

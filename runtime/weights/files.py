@@ -2,11 +2,11 @@
 
 import json
 import math
+import mmap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -47,9 +47,11 @@ class Entry(NamedTuple):
 
     def mapped(self) -> Tensor:
         """Only the pages that are touched become resident, and only while this view lives."""
-        size = math.prod(self.shape) * self.dtype.itemsize
-        data = np.memmap(self.file, np.uint8, "c", self.offset, (size,))
-        return torch.from_numpy(data).view(self.dtype).view(self.shape)
+        count, skipped = math.prod(self.shape), self.offset % mmap.ALLOCATIONGRANULARITY
+        size, start = skipped + count * self.dtype.itemsize, self.offset - skipped
+        with self.file.open("rb") as stream:
+            data = mmap.mmap(stream.fileno(), size, access=mmap.ACCESS_COPY, offset=start)
+        return torch.frombuffer(data, dtype=self.dtype, offset=skipped).view(self.shape)
 
     def with_shape(self, shape: Shape) -> "Entry":
         if self.shape != shape:

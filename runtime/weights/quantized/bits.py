@@ -27,9 +27,14 @@ def unpack_bits(words: Tensor, bits: int, count: int) -> Tensor:
     return torch.stack(codes, dim=2).bitwise_and_(2**bits - 1).flatten(1)[:, :count]
 
 
+def compact(tensor: Tensor) -> Tensor:
+    """`contiguous` leaves any stride on an axis of size 1, which then cannot be viewed as bytes."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def take_columns(matrix: Tensor, columns: Tensor) -> Tensor:
     """These columns, as rows. Gathering before transposing reads the matrix in its own order."""
-    return matrix.index_select(1, columns).T.contiguous()
+    return compact(matrix.index_select(1, columns).T)
 
 
 def unpack_awq_columns(words: Tensor, columns: Tensor) -> Tensor:

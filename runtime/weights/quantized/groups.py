@@ -8,6 +8,7 @@ from torch import Tensor
 
 from runtime.weights.files import take_rows
 from runtime.weights.packed import LARGEST_GROUP, STRIP, Layout, Packed
+from runtime.weights.quantized.bits import compact
 
 _BLOCKS = range(LARGEST_GROUP, 0, -STRIP)
 _GROUPS = (*_BLOCKS, 16)
@@ -41,4 +42,4 @@ def regroup(packed: Packed, layout: Layout) -> Packed:
 
 def spread(field: Tensor, groups: Tensor) -> Tensor:
     """A column for each of these groups."""
-    return take_rows(field.T, groups).T.contiguous()
+    return compact(take_rows(field.T, groups).T)

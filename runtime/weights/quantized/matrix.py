@@ -8,6 +8,7 @@ from torch import Tensor
 
 from runtime.weights.files import Entry
 from runtime.weights.packed import Layout, Packed
+from runtime.weights.quantized.bits import compact
 from runtime.weights.quantized.groups import fitted, regroup, spread
 
 RowReader = Callable[[Tensor], Tensor]  # takes row numbers
@@ -22,7 +23,7 @@ class StoredMatrix:
     fields: dict[str, RowReader]
 
     def read(self, rows: Tensor) -> Tensor | Packed:
-        fields = {name: read(rows) for name, read in self.fields.items()}
+        fields = {name: compact(read(rows)) for name, read in self.fields.items()}
         packed = Packed(self.layout, self.codes(rows).contiguous(), fields)
         layout = fitted(self.layout, packed.codes.shape[1])
         return regroup(packed, layout) if layout else packed.unpack()

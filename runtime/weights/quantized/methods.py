@@ -191,7 +191,9 @@ def _compressed_tensors(settings: Settings) -> Quantization:
             _expect(
                 "transform's location", transform["location"], ("weight_input", "weight_output")
             )
-    groups = [each for each in (settings.get("config_groups") or {}).values() if each["weights"]]
+    groups = [
+        each for each in (settings.get("config_groups") or {}).values() if each.get("weights")
+    ]
     by_name, by_class = [], []  # A target that is a name takes precedence.
     for group in groups:
         packing = group.get("format") or settings["format"]
