@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from runtime.batch import MOST_REVOCABLE, Span, flatten
@@ -23,7 +24,7 @@ from runtime.layers.parameters import Norm, Scalar, Vectors, find
 from runtime.layers.residual import Layer
 from runtime.network import Network
 from runtime.operations import Operations, Precision, Rows
-from runtime.weights.lazy import equal
+from runtime.weights.lazy import Lazy, equal
 from runtime.weights.source import Weights
 
 HEAD = "lm_head.weight"
@@ -66,6 +67,7 @@ class TunedNetwork(Network):
         self._decoder = decoder
         self._weights = weights
         self._tied = tied
+        self.format = weights.format
         routing = next((block.routing for block in find(decoder, Experts)), None)
         self.geometry = Geometry(
             tuple(find(decoder, Heads)),
@@ -83,15 +85,13 @@ class TunedNetwork(Network):
         if routing:
             self.row_parameters += self.expert_parameters * routing.chosen // routing.experts
 
-    @property
-    def format(self) -> str:
-        return self._weights.format
+    def packed_samples(self, precision: Precision) -> list[Lazy]:
+        weights = [weight for each in self._linears() for weight in each.stored(precision)]
+        by_layout = {weight.layout: weight for weight in reversed(weights) if weight.layout}
+        return [each.take(torch.arange(min(each.shape[0], 64))) for each in by_layout.values()]
 
     def weight_bytes(self, precision: Precision) -> int:
-        head = self._decoder.head
-        has_head = not self._tied or self._weights.shape(HEAD)
-        linears = [each for each in find(self._decoder, Linear) if has_head or each is not head]
-        return sum(linear.nbytes(precision) for linear in linears)
+        return sum(linear.nbytes(precision) for linear in self._linears())
 
     def download(self) -> None:
         self._weights.download()
@@ -116,6 +116,12 @@ class TunedNetwork(Network):
                 f"The checkpoint has a tensor {left[0]} that its config.json does not describe. "
                 "Check that the files belong together."
             )
+
+    def _linears(self) -> list[Linear]:
+        """Those that have weights of their own."""
+        has_head = not self._tied or self._weights.shape(HEAD)
+        linears = find(self._decoder, Linear)
+        return [each for each in linears if has_head or each is not self._decoder.head]
 
     def runner(self) -> Callable[[Sequence[Span]], Tensor]:
         run = self._ops.runner(lambda: self._decoder(self._ops))

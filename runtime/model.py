@@ -8,33 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime.batch import LIMITS, PAGE_SIZE, Limits, Span
+from runtime.batch import PAGE_SIZE, Limits, Span
+from runtime.choices import (
+    choose_limits,
+    choose_operations,
+    choose_precision,
+    tuned_network,
+    tuned_units,
+)
 from runtime.config import max_length, read_config
 from runtime.decoder import TunedNetwork
 from runtime.devices import choose_device
-from runtime.errors import one_line
-from runtime.families import describe
-from runtime.families.fields import Unsupported
-from runtime.geometry import Geometry
+from runtime.families.fields import NoFamily, Unsupported
 from runtime.network import Network
-from runtime.operations import Operations, Precision
+from runtime.operations import Precision
 from runtime.options import ModelOptions
 from runtime.reference import TorchOperations
-from runtime.resources import free_memory, usable_cores
-from runtime.selfcheck import disagreement
-from runtime.sizing import CachePlan, Units, check_length, plan_cache
-from runtime.weights.checkpoint import StoredWeights, stored_dtype
-from runtime.weights.random import RandomWeights
-from runtime.weights.source import Fetch, Progress, Weights, no_fetch
+from runtime.sizing import CachePlan, Units, cache_units, check_length, plan_on
+from runtime.weights.source import Fetch, Progress, no_fetch
 
 log = logging.getLogger("reins")
 
-# Of the memory left after the weights. A CPU's is shared with everything else on the machine.
-CACHE_SHARE = {"cpu": 0.5, "cuda": 0.9}
-DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-# Each expert gets a small share of a step's rows, so it takes more rows to pay for reading it.
-ROWS_WITH_EXPERTS = 1024
-SLOTS_FOR_EACH_SEQUENCE = 4  # its own, and snapshots of its last turns
 UNPAGED_SLOTS = 8
 
 
@@ -46,16 +40,14 @@ class Model:
         self.own_length = max_length(config)
         check_length(options, self.own_length)
         self.device = choose_device(options.device)
-        precision = Precision(_choose_dtype(options, config, self.device, fetch), options.quantize)
+        precision = choose_precision(options, config, self.device, fetch)
+        network = self._find_network(options, config, precision, progress, fetch)
         self.precision = str(precision.dtype).removeprefix("torch.")
+        self.format = network.format
         if options.quantize:
-            self.precision += f", {options.quantize} weights"
-
-        network = _choose_network(config, options, precision.dtype, self.device, progress, fetch)
-        self.limits = LIMITS[self.device.type]
-        if network.geometry.routing:
-            self.limits = self.limits._replace(rows=max(self.limits.rows, ROWS_WITH_EXPERTS))
-        ops = _choose_operations(network, precision, self.device, options.threads, self.limits.rows)
+            self.format += f", with --quantize {options.quantize}"
+        self.limits = choose_limits(network.geometry, self.device)
+        ops = choose_operations(network, precision, self.device, options.threads)
         self._network, self._ops = network, ops
         self.path = "tuned" if isinstance(network, TunedNetwork) else "stock"
         if type(ops) is TorchOperations:
@@ -95,6 +87,28 @@ class Model:
     def copy_state(self, source: int, target: int) -> None:
         self._network.copy_state(source, target)
 
+    def _find_network(
+        self,
+        options: ModelOptions,
+        config: Any,
+        precision: Precision,
+        progress: Progress,
+        fetch: Fetch,
+    ) -> Network:
+        """Downloads its weights, unless it is already clear that they would not fit."""
+        try:
+            network = tuned_network(options, config, self.device, progress, fetch)
+        except Unsupported as reason:
+            if not isinstance(reason, NoFamily):
+                log.warning("This model takes the slower, stock path, because %s.", reason)
+            from runtime.stock.network import StockNetwork  # It takes a while to import.
+
+            return StockNetwork(config, options, precision.dtype, self.device, fetch)
+        units = tuned_units(network, precision, self.device)
+        plan_on(self.device, options, self.own_length, units, network.weight_bytes(precision))
+        network.download()
+        return network
+
     def _load(self, options: ModelOptions) -> CachePlan:
         """Loads the weights if they leave room for a cache, and then allocates that."""
         network, ops = self._network, self._ops
@@ -106,12 +120,11 @@ class Model:
         return plan
 
     def _plan(self, options: ModelOptions, needed: int) -> CachePlan:
-        page_bytes, slot_bytes = max(self._ops.page_bytes, 1), self._network.slot_bytes(self._ops)
-        units = Units(page_bytes, slot_bytes, SLOTS_FOR_EACH_SEQUENCE * self.limits.sequences)
+        page_bytes, slot_bytes = self._ops.page_bytes, self._network.slot_bytes(self._ops)
+        units = cache_units(page_bytes, slot_bytes, self.limits.sequences)
         if not self._network.paged:  # Each slot may hold its own copy of every page's contents.
-            units = Units(page_bytes * UNPAGED_SLOTS, slot_bytes, UNPAGED_SLOTS)
-        free, share = free_memory(self.device), CACHE_SHARE[self.device.type]
-        return plan_cache(options, self.own_length, units, free, needed, share)
+            units = Units(units.page_bytes * UNPAGED_SLOTS, slot_bytes, UNPAGED_SLOTS)
+        return plan_on(self.device, options, self.own_length, units, needed)
 
     def _trial(self, longest: int) -> int:
         """The working memory of the largest step, with room to sample from it."""
@@ -132,71 +145,3 @@ def largest_step(limits: Limits, longest: int) -> list[Span]:
         spans.append(Span([0] * rows, 0, pages, min(rows, outputs)))
         outputs -= spans[-1].outputs
     return spans[: limits.sequences]
-
-
-def _choose_dtype(
-    options: ModelOptions, config: Any, device: torch.device, fetch: Fetch
-) -> torch.dtype:
-    stated: torch.dtype | None = config.dtype or config.get_text_config().dtype
-    if options.dtype != "auto":
-        return DTYPES[options.dtype]
-    if not stated and (options.random_weights or getattr(config, "quantization_config", None)):
-        return torch.bfloat16
-    stated = stated or stored_dtype(options.folder, fetch)
-    if stated.itemsize < 2 or (device.type == "cpu" and stated == torch.float16):
-        return torch.bfloat16  # the CPU kernels have no float16
-    return stated
-
-
-def _choose_network(
-    config: Any,
-    options: ModelOptions,
-    dtype: torch.dtype,
-    device: torch.device,
-    progress: Progress,
-    fetch: Fetch,
-) -> Network:
-    if not (options.remote_code and getattr(config, "auto_map", None)):
-        weights: Weights = (
-            RandomWeights(device)
-            if options.random_weights
-            else StoredWeights(options.folder, progress, fetch, config)
-        )
-        try:
-            if decoder := describe(config, weights):
-                parts = config, config.get_text_config(decoder=True)
-                tied = any(getattr(part, "tie_word_embeddings", False) for part in parts)
-                return TunedNetwork(decoder, weights, tied)
-        except Unsupported as reason:
-            log.warning("This model takes the slower, stock path, because %s.", reason)
-    from runtime.stock.network import StockNetwork  # transformers' models take a while to import
-
-    return StockNetwork(config, options, dtype, device, fetch)
-
-
-def _choose_operations(
-    network: Network, precision: Precision, device: torch.device, threads: int | None, rows: int
-) -> Operations:
-    """The tuned ones, if they agree with the reference here."""
-    threads = threads or usable_cores()
-    torch.set_num_threads(threads)
-
-    def tuned(geometry: Geometry) -> Operations:
-        if device.type == "cuda":
-            from runtime.cuda.operations import CudaOperations
-
-            return CudaOperations(geometry, precision, device)
-        from runtime.cpu.operations import CpuOperations
-
-        return CpuOperations(geometry, precision, rows, threads)
-
-    fault: str | None = "they have no float16"
-    if device.type == "cuda" or precision.dtype != torch.float16:
-        try:
-            fault = disagreement(tuned, network.geometry, device)
-        except Exception as error:  # such as Triton finding no C compiler
-            fault = one_line(error)
-    if fault:
-        log.warning("The tuned kernels are not used (%s). Plain PyTorch is, and is slower.", fault)
-        return TorchOperations(network.geometry, precision, device)
-    return tuned(network.geometry)

@@ -9,6 +9,7 @@ from torch import Tensor
 from runtime.batch import Span
 from runtime.geometry import Geometry
 from runtime.operations import Operations, Precision
+from runtime.weights.lazy import Lazy
 
 
 class CostShares(NamedTuple):
@@ -24,6 +25,7 @@ class Network(ABC):
     """It knows its sizes before its weights are laid out, so that memory can be checked first."""
 
     geometry: Geometry
+    format = "safetensors"  # of the checkpoint
     vocab_size: int
     head_parameters: int
     row_parameters: int  # those in the layers that one token passes through
@@ -37,6 +39,10 @@ class Network(ABC):
         chosen = routing.chosen / routing.experts if routing else 1
         experts = self.expert_parameters * chosen / (row + self.head_parameters)
         return CostShares(widths / row, self.head_parameters / row, experts, chosen)
+
+    def packed_samples(self, precision: Precision) -> list[Lazy]:
+        """A few real rows in each layout, to check the kernels with."""
+        return []
 
     @abstractmethod
     def weight_bytes(self, precision: Precision) -> int:

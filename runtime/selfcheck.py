@@ -1,7 +1,8 @@
 """Compares tuned operations with the reference, on the device that is about to serve."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -17,6 +18,7 @@ from runtime.layers.recurrent import LinearAttention, ShortConvolution
 from runtime.layers.residual import Block
 from runtime.operations import Operations, Precision
 from runtime.reference import TorchOperations
+from runtime.weights.lazy import Lazy
 from runtime.weights.random import RandomWeights
 from runtime.weights.scope import Scope
 
@@ -31,6 +33,7 @@ _STEPS = (
     ],
     [Span([8, 9], 291, _PAGES, 2, replayed=1), Span([3], 2, [12], 1, state=2)],
 )
+ROUNDING_ERROR = 5e-2
 _WINDOW = 50
 _CONFIG = SimpleNamespace(
     attribute_map={}, vocab_size=300, hidden_size=72, intermediate_size=104, rms_norm_eps=1e-5
@@ -38,18 +41,34 @@ _CONFIG = SimpleNamespace(
 
 
 def disagreement(
-    make: Callable[[Geometry], Operations], geometry: Geometry, device: torch.device
+    make: Callable[[Geometry], Operations],
+    geometry: Geometry,
+    device: torch.device,
+    samples: Sequence[Lazy] = (),
 ) -> str | None:
-    """Runs a small random model that has this one's head sizes, and its experts or state."""
+    """Runs a small random model that has this one's head sizes, and its experts or state. Then
+    multiplies by these samples of its packed weights.
+    """
     network = miniature(geometry, device)
     tuned = make(network.geometry)
     reference = TorchOperations(
         network.geometry, replace(tuned.precision, dtype=torch.float32), device
     )
     ours, expected = (_logits(network, ops) for ops in (tuned, reference))
-    error = float(((ours - expected).norm(dim=1) / expected.norm(dim=1)).max())
-    allowed = 1e-3 if tuned.precision == Precision(torch.float32) else 5e-2
-    return None if error < allowed else f"their logits are off by {error:.1%}"
+    allowed = 1e-3 if tuned.precision == Precision(torch.float32) else ROUNDING_ERROR
+    if not (error := _error(ours, expected)) < allowed:
+        return f"their logits are off by {error:.1%}"
+    for weight in samples:
+        x = torch.randn(2, weight.shape[1], generator=torch.Generator().manual_seed(0))
+        product = partial(tuned.linear, matrix=tuned.matrix(weight))
+        ours = tuned.at_once(product, x.to(device, tuned.dtype)).float().cpu()
+        if not (error := _error(ours, x @ weight.whole().cpu().T)) < ROUNDING_ERROR:
+            return f"their products with packed weights are off by {error:.1%}"
+    return None
+
+
+def _error(ours: Tensor, expected: Tensor) -> float:
+    return float(((ours - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)).max())
 
 
 def miniature(geometry: Geometry, device: torch.device) -> TunedNetwork:

@@ -3,10 +3,17 @@
 import math
 from typing import NamedTuple
 
+import torch
+
 from runtime.batch import PAGE_SIZE
 from runtime.errors import LoadError
 from runtime.options import ModelOptions
+from runtime.report import describe_size
+from runtime.resources import free_memory
 
+# Of the memory left after the weights. A CPU's is shared with everything else on the machine.
+CACHE_SHARE = {"cpu": 0.5, "cuda": 0.9}
+SLOTS_FOR_EACH_SEQUENCE = 4  # its own, and snapshots of its last turns
 WORKING_MEMORY = 256 << 20
 SHORTEST_CONTEXT = 1024  # below this, an automatic choice would be of no use to anyone
 FEWEST_SLOTS = 2  # a running sequence and a snapshot
@@ -29,6 +36,17 @@ def check_length(options: ModelOptions, longest: int) -> None:
         raise LoadError(f"This model reads {longest} tokens at most. Lower --max-model-len.")
 
 
+def cache_units(page_bytes: int, slot_bytes: int, sequences: int) -> Units:
+    return Units(max(page_bytes, 1), slot_bytes, SLOTS_FOR_EACH_SEQUENCE * sequences)
+
+
+def plan_on(
+    device: torch.device, options: ModelOptions, longest: int, units: Units, needed: int
+) -> CachePlan:
+    free, share = free_memory(device), CACHE_SHARE[device.type]
+    return plan_cache(options, longest, units, free, needed, share)
+
+
 def plan_cache(
     options: ModelOptions, longest: int, units: Units, free: int, needed: int, share: float
 ) -> CachePlan:
@@ -44,8 +62,8 @@ def plan_cache(
         remedy = "Lower --kv-cache-memory" if options.kv_cache_memory else "Lower --max-model-len"
         remedy = remedy if spare > 0 else "Choose a smaller model or --quantize"
         raise LoadError(
-            f"Not enough memory: {_size(free)} is free, but the model needs "
-            f"{_size(needed + WORKING_MEMORY)} and the KV cache {_size(budget)}. "
+            f"Not enough memory: {describe_size(free)} is free, but the model needs "
+            f"{describe_size(needed + WORKING_MEMORY)} and the KV cache {describe_size(budget)}. "
             f"{remedy}, or free some memory."
         )
     slots = 0
@@ -55,11 +73,7 @@ def plan_cache(
     pages = max(budget - slots * slot_bytes, 0) // page_bytes
     if pages * PAGE_SIZE < (wanted or 1):
         raise LoadError(
-            f"A KV cache of {_size(budget)} holds only {pages * PAGE_SIZE} tokens. "
-            f"Raise --kv-cache-memory to {_size(least)}, or lower --max-model-len."
+            f"A KV cache of {describe_size(budget)} holds only {pages * PAGE_SIZE} tokens. "
+            f"Raise --kv-cache-memory to {describe_size(least)}, or lower --max-model-len."
         )
     return CachePlan(pages, slots, wanted or min(longest, pages * PAGE_SIZE))
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{math.ceil(count / 2**20)} MiB"

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import os
 import pickle
 import socket
@@ -15,6 +16,7 @@ from typing import Any, Self
 from scheduler.messages import (
     LENGTH,
     Abort,
+    Check,
     Failure,
     Fetch,
     Language,
@@ -22,6 +24,7 @@ from scheduler.messages import (
     Progress,
     Ready,
     Refusal,
+    Report,
     Request,
     Stats,
     Step,
@@ -40,7 +43,7 @@ class EngineError(Exception):
 
 
 class EngineClient:
-    def __init__(self, load: Load, stall_seconds: float) -> None:
+    def __init__(self, load: Load | Check, stall_seconds: float = math.inf) -> None:
         """Starts the process, which loads the weights while the caller does other things."""
         self.stats = Stats()
         self.fault: str | None = None  # why the engine is gone
@@ -80,15 +83,16 @@ class EngineClient:
             else:
                 fetch(message.names)
                 self._writer.write(frame(message))
-        if isinstance(message, Ready):
-            return message
-        if isinstance(message, Refusal):
-            raise EngineError(message.reason)
-        if self._process.wait() == -9:
-            raise EngineError("The engine was killed, probably for memory. Choose a smaller model.")
-        raise EngineError(
-            f"The engine exited with status {self._process.returncode} while loading."
-        )
+        if not isinstance(message, Ready):
+            raise self._failure(message)
+        return message
+
+    async def report(self) -> Report:
+        """The answer to a `Check`."""
+        self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
+        if not isinstance(message := await self._receive(), Report):
+            raise self._failure(message)
+        return message
 
     async def run(self) -> None:
         """Delivers updates until the engine is gone, and then fails every open request."""
@@ -134,6 +138,15 @@ class EngineClient:
     @property
     def _awaited(self) -> bool:
         return self._unanswered or bool(self._open)
+
+    def _failure(self, message: Refusal | None) -> EngineError:
+        if message:
+            return EngineError(message.reason)
+        if (status := self._process.wait()) == -9:
+            return EngineError(
+                "The engine was killed, probably for memory. Choose a smaller model."
+            )
+        return EngineError(f"The engine exited with status {status} while loading.")
 
     def _ask(self, message: Submission | Abort) -> None:
         if not self._awaited:

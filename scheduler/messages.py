@@ -12,8 +12,9 @@ from parsers.schemas import Schema
 from parsers.shapes import Format
 from parsers.transitions import Phase
 from runtime.options import ModelOptions
+from runtime.report import Report, describe_size
 
-__all__ = ["Intervention", "Mode", "ModelOptions", "Reins", "Sampling"]
+__all__ = ["Intervention", "Mode", "ModelOptions", "Reins", "Report", "Sampling", "describe_size"]
 
 LENGTH = struct.Struct("!I")
 
@@ -29,6 +30,13 @@ class Load:
     options: ModelOptions
     drafting: bool = True
     json_logs: bool = False
+
+
+@dataclass(frozen=True)
+class Check:
+    """In place of `Load`. The answer is a `Report` or a `Refusal`."""
+
+    options: ModelOptions
 
 
 @dataclass(frozen=True)
@@ -93,6 +101,7 @@ class Progress:
 class Ready:
     device: str
     dtype: str
+    format: str  # of the weights
     vocab_size: int
     max_length: int
     cache_tokens: int

@@ -22,6 +22,7 @@ import torch
 from logits.guide import Grammars, Guide
 from parsers.vocabulary import Vocabulary
 from runtime.batch import PAGE_SIZE
+from runtime.check import check
 from runtime.errors import LoadError, one_line
 from runtime.model import Model
 from scheduler.engine import Engine, failure
@@ -30,6 +31,7 @@ from scheduler.memory import Trimmer
 from scheduler.messages import (
     LENGTH,
     Abort,
+    Check,
     Fetch,
     Language,
     Load,
@@ -64,15 +66,19 @@ class EngineProcess:
     def run(self) -> None:
         receiver = threading.Thread(target=self._receive, daemon=True)
         receiver.start()
+        first: Load | Check = self._inbox.get()
         try:
-            engine, grammars = self._load()
+            if isinstance(first, Load):
+                engine, grammars = self._load(first)
+            else:
+                self._send(check(first.options))
+                return receiver.join()
         except Exception as error:
             known = isinstance(error, LoadError)
             self._send(
                 Refusal(str(error) if known else f"Cannot load the model: {one_line(error)}")
             )
-            receiver.join()  # leaving now would reset the socket, and the reason with it
-            return
+            return receiver.join()  # Leaving now would reset the socket, and the answer with it.
         gc.freeze()  # a full collection would otherwise walk all of torch and transformers
         trimmer = Trimmer()
         while True:
@@ -85,8 +91,7 @@ class EngineProcess:
                 if any(update.end for update in updates):
                     trimmer.trim_if_grown()
 
-    def _load(self) -> tuple[Engine, Grammars]:
-        load: Load = self._inbox.get()
+    def _load(self, load: Load) -> tuple[Engine, Grammars]:
         configure_logs(load.json_logs)
         read_language: Callable[[], Language] = cache(self._inbox.get)
 
@@ -105,6 +110,7 @@ class EngineProcess:
         ready = Ready(
             device=str(model.device),
             dtype=model.precision,
+            format=model.format,
             vocab_size=model.vocab_size,
             max_length=model.max_length,
             cache_tokens=model.pages * PAGE_SIZE,

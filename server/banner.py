@@ -43,6 +43,7 @@ def banner(service: Service, text: ModelText, url: str) -> str:
         f"  format   {text.language.format.name}{caveat}\n"
         f"  thinks   {text.thinks}\n"
         f"  device   {model.device}, {model.dtype}\n"
+        f"  weights  {model.format}\n"
         f"  path     {_PATHS[model.path]}{'' if model.device == 'cpu' else graphs}\n"
         f"  context  {context}\n"
         f"{states}Try it:\n  curl {url}/chat/completions{key} -d '{body}'"

@@ -69,7 +69,7 @@ def test_matches_to_rounding_in_lower_precision(name, dtype, quantize, tmp_path)
 @pytest.mark.parametrize("name", [*TUNED, "gemma2", "phimoe"])
 def test_the_reference_operations_match(name, tmp_path, monkeypatch):
     reference = save_random(make_config(name), tmp_path)
-    monkeypatch.setattr("runtime.model.disagreement", lambda *_: "they are not under test")
+    monkeypatch.setattr("runtime.choices.disagreement", lambda *_: "they are not under test")
     model = load(tmp_path)
     assert model.path == "plain"
     assert worst_error(model, reference, wrong_guesses=3) < 2e-4
@@ -119,7 +119,7 @@ def test_a_nan_spoils_no_other_sequence_and_no_later_user_of_its_memory(name, dt
 
 def test_a_torch_call_in_a_layer_fails_while_it_is_recorded(tmp_path, monkeypatch):
     save_random(make_config("llama"), tmp_path)
-    monkeypatch.setattr("runtime.model.disagreement", lambda *_: None)
+    monkeypatch.setattr("runtime.choices.disagreement", lambda *_: None)
     monkeypatch.setattr(MLP, "__call__", lambda self, ops, x, add_to: torch.add(add_to, x))
     with pytest.raises(TypeError):
         load(tmp_path)

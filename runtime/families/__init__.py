@@ -6,7 +6,7 @@ from typing import Any
 from runtime.decoder import Decoder
 from runtime.families import deepseek, gemma, gpt_oss, granite, lfm2, llama, nemotron, qwen
 from runtime.families.blueprint import Blueprint
-from runtime.families.fields import Fields, Unsupported
+from runtime.families.fields import Fields, NoFamily, Unsupported
 from runtime.geometry import Heads
 from runtime.layers.parameters import find
 from runtime.weights.scope import Scope
@@ -45,11 +45,11 @@ FAMILIES: dict[str, Callable[[Blueprint], Decoder]] = {
 MULTIMODAL = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
 
 
-def describe(config: Any, weights: Weights) -> Decoder | None:
-    """None if there is no such family. Raises `Unsupported` if this member of one is unusual."""
+def describe(config: Any, weights: Weights) -> Decoder:
+    """Raises `Unsupported` if there is no such family, or if this member of one is unusual."""
     text = config.get_text_config(decoder=True) if config.model_type in MULTIMODAL else config
     if text.model_type not in FAMILIES:
-        return None
+        raise NoFamily(f"{text.model_type} is not a tuned family")
     fields = Fields(text)
     fields.expect(is_causal=True)
     decoder = FAMILIES[text.model_type](Blueprint(fields, Scope(weights)))

@@ -20,6 +20,10 @@ class Unsupported(Exception):
     """The tuned path cannot run this model exactly. The message says why."""
 
 
+class NoFamily(Unsupported):
+    """It is not one of our families at all."""
+
+
 class Fields:
     def __init__(self, config: Any) -> None:
         self.config = config

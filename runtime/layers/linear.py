@@ -46,9 +46,13 @@ class Linear:
         (part,) = self._parts
         return part.matrix
 
+    def stored(self, precision: Precision) -> list[Lazy]:
+        """The weights of its matrices."""
+        return [weight.as_stored() for weight, _ in self._split(precision)]
+
     def nbytes(self, precision: Precision) -> int:
         total = 0
-        for weight, _ in self._split(precision):
+        for weight in self.stored(precision):
             (rows, inputs), layout = weight.shape, weight.layout
             total += rows * (
                 layout.row_bytes(inputs) if layout else inputs * precision.dtype.itemsize

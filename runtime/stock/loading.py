@@ -1,5 +1,7 @@
 """Has transformers load a model, and refuses one that it loads only in part."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,40 +21,20 @@ def load_stock(
     config: Any, options: ModelOptions, dtype: torch.dtype, device: torch.device, fetch: Fetch
 ) -> Any:
     transformers.logging.disable_progress_bar()
-    known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or getattr(
-        config, "auto_map", None
-    )
-    loader = AutoModelForCausalLM if known else AutoModelForImageTextToText
-    settings = {
-        "dtype": dtype,
-        "attn_implementation": "eager",
-        "trust_remote_code": options.remote_code,
-    }
-    text = config.get_text_config()
-    is_separable = type(text) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    outline_loader, outline_config = (
-        (AutoModelForCausalLM, text) if is_separable else (loader, config)
-    )
-    quantization = _dequantizing(config, options)
-    try:
-        with torch.device("meta"):
-            outline = outline_loader.from_config(outline_config, **settings)
-        _check_memory(sum(p.numel() for p in outline.parameters()) * dtype.itemsize, device)
+    settings, quantization = _settings(options, dtype), _dequantizing(config, options)
+    _check_memory(stock_bytes(config, options, dtype), device)
+    with _refusing():
         if options.random_weights:
             with device:
-                return _text_only(outline_loader.from_config(outline_config, **settings).eval())
+                return _text_only(_untrained(config, settings).eval())
         weight_files(options.folder, fetch)
-        model, report = loader.from_pretrained(
+        model, report = _loader(config).from_pretrained(
             options.folder,
             use_safetensors=True,
             device_map=device,
             output_loading_info=True,
             **settings | quantization,
         )
-    except LoadError:
-        raise
-    except Exception as error:  # transformers raises many kinds
-        raise refusal(f"transformers cannot load it ({one_line(error)})") from error
     if missing := sorted(
         k for k in report["missing_keys"] if not any(s in k for s in NON_TEXT_MODALITIES)
     ):
@@ -60,6 +42,44 @@ def load_stock(
     if unapplied := sorted(k for k in report["unexpected_keys"] if ".weight_scale" in k):
         raise refusal(f"transformers does not apply its scales, such as {unapplied[0]}")
     return _text_only(model)
+
+
+def stock_bytes(config: Any, options: ModelOptions, dtype: torch.dtype) -> int:
+    _dequantizing(config, options)  # This refuses what cannot be read.
+    with _refusing(), torch.device("meta"):
+        outline = _untrained(config, _settings(options, dtype))
+    return int(sum(parameter.numel() for parameter in outline.parameters()) * dtype.itemsize)
+
+
+def _settings(options: ModelOptions, dtype: torch.dtype) -> dict[str, Any]:
+    return {
+        "dtype": dtype,
+        "attn_implementation": "eager",
+        "trust_remote_code": options.remote_code,
+    }
+
+
+def _loader(config: Any) -> Any:
+    is_known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    has_code = getattr(config, "auto_map", None)
+    return AutoModelForCausalLM if is_known or has_code else AutoModelForImageTextToText
+
+
+def _untrained(config: Any, settings: dict[str, Any]) -> Any:
+    """The text model alone, where it can be built without the rest."""
+    if type(text := config.get_text_config()) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        config = text
+    return _loader(config).from_config(config, **settings)
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except LoadError:
+        raise
+    except Exception as error:  # transformers raises many kinds
+        raise refusal(f"transformers cannot load it ({one_line(error)})") from error
 
 
 def _dequantizing(config: Any, options: ModelOptions) -> dict[str, Any]:

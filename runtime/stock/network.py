@@ -98,9 +98,8 @@ class StockNetwork(Network):
         replace_experts(self._model, ops)
         ops.allocate_cache(2)
         try:
-            if (
-                ops.precision.rounding
-            ):  # Rounding was asked for, so it must not count as a disagreement.
+            # Rounding was asked for, so it must not count as a disagreement.
+            if ops.precision.rounding:
                 self._model.set_attn_implementation("eager")
                 self._expected = self._unbatched()
                 self._model.set_attn_implementation(hook.NAME)

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from server.cli.chat import chat
+from server.cli.check import check
 from server.cli.parse import parse
 from server.cli.serve import serve
 from server.cli.top import top
@@ -36,5 +37,5 @@ def main(
 
 
 app.command(cls=HintingCommand)(serve)
-for command in (parse, chat, top):
+for command in (check, parse, chat, top):
     app.command()(command)

@@ -2,126 +2,81 @@
 
 import logging
 import os
-import re
 import resource
 import signal
 import sys
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
+from server.cli import flags
 from server.cli.common import FormatName, fail, keep_torch_out
-
-
-def _flag(name: str, help: str, **more: Any) -> Any:
-    return typer.Option(envvar=f"REINS_{name}", help=help, **more)
-
-
-def _size(text: str) -> int:
-    if not (found := re.fullmatch(r"(?i)\s*(\d+\.?\d*)\s*(?:([kmgt])i?)?b?\s*", text)) or not float(
-        found[1]
-    ):
-        raise typer.BadParameter("give a size such as 512M or 4GiB")
-    return int(float(found[1]) * 1024 ** " kmgt".index((found[2] or " ").lower()))
-
-
-def _tokens(text: str) -> int:
-    """32k is 32,768, as in the names of models."""
-    found = re.fullmatch(r"(?i)\s*(\d[\d_,]*\.?\d*)\s*([km]?)\s*", text)
-    unit = 1024 ** " km".index(found[2].lower() or " ") if found else 0
-    if not found or (count := int(float(re.sub("[_,]", "", found[1])) * unit)) < 2:
-        raise typer.BadParameter("give two tokens or more, such as 4096 or 32k")
-    return count
+from server.cli.flags import flag
 
 
 def serve(
-    model: Annotated[
-        str,
-        typer.Argument(
-            envvar="REINS_MODEL",
-            help="A hub id, a folder or a GGUF file. OWNER/REPO:Q4_K_M names one GGUF variant.",
-        ),
-    ],
-    revision: Annotated[
-        str | None, _flag("REVISION", "A hub model's branch, tag or commit.")
-    ] = None,
+    model: flags.Model,
+    revision: flags.Revision = None,
     host: Annotated[
-        str, _flag("HOST", "Beyond loopback, needs --api-key or --allow-no-api-key.")
+        str, flag("HOST", "Beyond loopback, needs --api-key or --allow-no-api-key.")
     ] = "127.0.0.1",
-    port: Annotated[int, _flag("PORT", "0 takes any free port.", min=0, max=65535)] = 8000,
-    device: Annotated[str, _flag("DEVICE", "auto, cpu, cuda or cuda:N.")] = "auto",
-    dtype: Annotated[
-        Literal["auto", "bfloat16", "float16", "float32"],
-        _flag("DTYPE", "auto is the checkpoint's."),
-    ] = "auto",
-    max_model_len: Annotated[
-        int | None,
-        _flag(
-            "MAX_MODEL_LEN", "Tokens of prompt and reply, such as 32k.", parser=_tokens, metavar="N"
-        ),
-    ] = None,
-    kv_cache_memory: Annotated[
-        int | None,
-        _flag(
-            "KV_CACHE_MEMORY", "Such as 4G; else from free memory.", parser=_size, metavar="SIZE"
-        ),
-    ] = None,
-    quantize: Annotated[
-        Literal["int8", "int4"] | None, _flag("QUANTIZE", "Round the weights as they load.")
-    ] = None,
+    port: Annotated[int, flag("PORT", "0 takes any free port.", min=0, max=65535)] = 8000,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    max_model_len: flags.MaxModelLen = None,
+    kv_cache_memory: flags.KvCacheMemory = None,
+    quantize: flags.Quantize = None,
     random_weights: Annotated[
-        bool, _flag("RANDOM_WEIGHTS", "Read only the config, for timing.")
+        bool, flag("RANDOM_WEIGHTS", "Read only the config, for timing.")
     ] = False,
     threads: Annotated[
-        int | None, _flag("THREADS", "For the CPU kernels; else one a core.", min=1)
+        int | None, flag("THREADS", "For the CPU kernels; else one a core.", min=1)
     ] = None,
     drafts: Annotated[
-        bool, _flag("DRAFTS", "Compute likely tokens ahead. Replies are the same.")
+        bool, flag("DRAFTS", "Compute likely tokens ahead. Replies are the same.")
     ] = True,
     format: Annotated[
-        FormatName | None, _flag("FORMAT", "Else derived from the template.", metavar="ID")
+        FormatName | None, flag("FORMAT", "Else derived from the template.", metavar="ID")
     ] = None,
     chat_template: Annotated[
-        Path | None, _flag("CHAT_TEMPLATE", "A Jinja file to use in place of the model's.")
+        Path | None, flag("CHAT_TEMPLATE", "A Jinja file to use in place of the model's.")
     ] = None,
-    trust_remote_code: Annotated[
-        bool, _flag("TRUST_REMOTE_CODE", "Run the checkpoint's own Python.")
-    ] = False,
+    trust_remote_code: flags.TrustRemoteCode = False,
     served_model_name: Annotated[
-        str | None, _flag("SERVED_MODEL_NAME", "The name in /v1/models.")
+        str | None, flag("SERVED_MODEL_NAME", "The name in /v1/models.")
     ] = None,
     steering: Annotated[
-        Literal["off", "observe", "enforce"], _flag("STEERING", "A request may choose otherwise.")
+        Literal["off", "observe", "enforce"], flag("STEERING", "A request may choose otherwise.")
     ] = "enforce",
     loop_bias: Annotated[
-        float, _flag("LOOP_BIAS", "Taken from an opener's logit in a tool loop.", min=0, max=100)
+        float, flag("LOOP_BIAS", "Taken from an opener's logit in a tool loop.", min=0, max=100)
     ] = 12.0,
     api_key: Annotated[
-        list[str] | None, _flag("API_KEY", "Repeat it, or use commas, for several.")
+        list[str] | None, flag("API_KEY", "Repeat it, or use commas, for several.")
     ] = None,
     allow_no_api_key: Annotated[
-        bool, _flag("ALLOW_NO_API_KEY", "Listen beyond loopback with no key.")
+        bool, flag("ALLOW_NO_API_KEY", "Listen beyond loopback with no key.")
     ] = False,
     allow_origin: Annotated[
-        list[str] | None, _flag("ALLOW_ORIGIN", "A web origin that may call, or *.")
+        list[str] | None, flag("ALLOW_ORIGIN", "A web origin that may call, or *.")
     ] = None,
     max_queue: Annotated[
-        int, _flag("MAX_QUEUE", "Waiting sequences of one key; more get a 429.", min=1)
+        int, flag("MAX_QUEUE", "Waiting sequences of one key; more get a 429.", min=1)
     ] = 512,
     keep_alive: Annotated[
-        float, _flag("KEEP_ALIVE", "Seconds between a silent stream's empty events.", min=0.01)
+        float, flag("KEEP_ALIVE", "Seconds between a silent stream's empty events.", min=0.01)
     ] = 10,
     grace_period: Annotated[
-        float, _flag("GRACE_PERIOD", "Seconds to finish requests after SIGTERM.", min=0)
+        float, flag("GRACE_PERIOD", "Seconds to finish requests after SIGTERM.", min=0)
     ] = 25,
     stall_timeout: Annotated[
-        float, _flag("STALL_TIMEOUT", "Seconds before a silent engine counts as dead.", min=1)
+        float, flag("STALL_TIMEOUT", "Seconds before a silent engine counts as dead.", min=1)
     ] = 60,
     log_format: Annotated[
-        Literal["text", "json"], _flag("LOG_FORMAT", "Of every line on standard error.")
+        Literal["text", "json"], flag("LOG_FORMAT", "Of every line on standard error.")
     ] = "text",
 ) -> None:
     """Serve a model."""
