@@ -95,8 +95,10 @@ def choose_operations(
     threads, geometry = threads or usable_cores(), network.geometry
     torch.set_num_threads(threads)
     rows = choose_limits(geometry, device).rows
+    # The samples stand for the rounded weights, so the rest of the check can be stricter.
+    unrounded = Precision(precision.dtype)
     tuned = partial(
-        tuned_operations, precision=precision, device=device, rows=rows, threads=threads
+        tuned_operations, precision=unrounded, device=device, rows=rows, threads=threads
     )
     samples = network.packed_samples(precision)
     fault: str | None = "they have no float16"
@@ -108,4 +110,4 @@ def choose_operations(
     if fault:
         log.warning("The tuned kernels are not used (%s). Plain PyTorch is, and is slower.", fault)
         return TorchOperations(geometry, precision, device)
-    return tuned(geometry)
+    return tuned_operations(geometry, precision, device, rows, threads)

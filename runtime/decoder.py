@@ -22,7 +22,7 @@ from runtime.layers.feed_forward import Embedding, Experts
 from runtime.layers.linear import Linear
 from runtime.layers.parameters import Norm, Scalar, Vectors, find
 from runtime.layers.residual import Layer
-from runtime.network import Network
+from runtime.network import SAMPLE_ROWS, Network
 from runtime.operations import Operations, Precision, Rows
 from runtime.weights.lazy import Lazy, equal
 from runtime.weights.source import Weights
@@ -88,7 +88,7 @@ class TunedNetwork(Network):
     def packed_samples(self, precision: Precision) -> list[Lazy]:
         weights = [weight for each in self._linears() for weight in each.stored(precision)]
         by_layout = {weight.layout: weight for weight in reversed(weights) if weight.layout}
-        return [each.take(torch.arange(min(each.shape[0], 64))) for each in by_layout.values()]
+        return [each.take(torch.arange(each.shape[0])[:SAMPLE_ROWS]) for each in by_layout.values()]
 
     def weight_bytes(self, precision: Precision) -> int:
         return sum(linear.nbytes(precision) for linear in self._linears())

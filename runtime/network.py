@@ -11,6 +11,8 @@ from runtime.geometry import Geometry
 from runtime.operations import Operations, Precision
 from runtime.weights.lazy import Lazy
 
+SAMPLE_ROWS = 64
+
 
 class CostShares(NamedTuple):
     """What the scheduler needs to predict a step's time."""
@@ -40,9 +42,9 @@ class Network(ABC):
         experts = self.expert_parameters * chosen / (row + self.head_parameters)
         return CostShares(widths / row, self.head_parameters / row, experts, chosen)
 
+    @abstractmethod
     def packed_samples(self, precision: Precision) -> list[Lazy]:
-        """A few real rows in each layout, to check the kernels with."""
-        return []
+        """A few rows in each layout that it will have, to check the kernels with."""
 
     @abstractmethod
     def weight_bytes(self, precision: Precision) -> int:

@@ -19,9 +19,8 @@ from runtime.selfcheck import disagreement
 rope = Rope(tuple(0.5**n for n in range(12)))
 attention = Heads(6, 2, 24, 24, 0.2, rope, window=9), Heads(2, 2, 24, 24, 0.2, softcap=3.0, sinks=True)
 geometry = Geometry(attention, (Convolution(1, 4),), (Recurrence(2, 1, 20, 40, True),), Routing(8, 2))
-for rounding in (None, "int4"):
-    make = lambda own: CpuOperations(own, Precision(torch.bfloat16, rounding), 384, 2)
-    assert (fault := disagreement(make, geometry, torch.device("cpu"))) is None, fault
+make = lambda own: CpuOperations(own, Precision(torch.bfloat16), 384, 2)
+assert (fault := disagreement(make, geometry, torch.device("cpu"))) is None, fault
 from tests.test_packed import CHECKED_ON_EVERY_CPU, check_cpu_kernels
 for name in CHECKED_ON_EVERY_CPU:
     check_cpu_kernels(name)

@@ -14,6 +14,7 @@ from runtime.geometry import SILU, Geometry, Heads
 from runtime.layers.linear import Linear, Role
 from runtime.operations import Precision
 from runtime.reference import TorchOperations
+from runtime.selfcheck import disagreement
 from runtime.weights.lazy import concatenate, in_memory
 from runtime.weights.planes import from_planes, to_planes
 from runtime.weights.rounding import INT4, INT6, INT8, rounded
@@ -169,3 +170,15 @@ def test_a_router_is_never_rounded_and_a_table_less_than_a_layer():
     weight, precision = in_memory(noise(4, 256)), Precision(torch.bfloat16, "int4")
     bits = {role: Linear(weight, role=role).nbytes(precision) * 8 / 1024 for role in Role}
     assert bits == {Role.LAYER: 4.75, Role.HEAD: 6.5, Role.TABLE: 6.5, Role.ROUTER: 16}
+
+
+def test_the_check_at_start_notices_a_wrong_packed_product(monkeypatch):
+    samples = [random_weight(LAYOUTS["Q4_K"], 64, 256)]
+    check = partial(
+        disagreement, lambda own: CpuOperations(own, FLOAT32, 384, 2), GEOMETRY, torch.device("cpu")
+    )
+    assert check(samples) is None
+    monkeypatch.setattr(
+        "runtime.cpu.packing.to_planes", lambda codes, bits: to_planes(codes ^ 1, bits)
+    )
+    assert "packed weights are off" in check(samples)

@@ -15,7 +15,7 @@ from runtime.config import max_length
 from runtime.errors import LoadError, one_line, refusal
 from runtime.formulas import attention
 from runtime.geometry import Geometry, Heads, Routing
-from runtime.network import Network
+from runtime.network import SAMPLE_ROWS, Network
 from runtime.operations import Operations, Precision
 from runtime.options import ModelOptions
 from runtime.reference import TorchOperations
@@ -23,6 +23,8 @@ from runtime.stock import attention as hook
 from runtime.stock.linears import replace_experts, replace_linears
 from runtime.stock.loading import load_stock
 from runtime.stock.norms import replace_norms
+from runtime.weights.lazy import Lazy, in_memory
+from runtime.weights.rounding import LAYOUTS, rounded
 from runtime.weights.source import Fetch
 
 MIXERS = ("ShortConv", "ShortConvolution", "GatedDeltaNet", "Mamba2Mixer", "InklingAttention")
@@ -73,6 +75,10 @@ class StockNetwork(Network):
                 self._recurrent = True
         if not self.paged and not self._recurrent:
             raise refusal("its attention adds a bias by position")
+
+    def packed_samples(self, precision: Precision) -> list[Lazy]:
+        rows = in_memory(self._model.get_input_embeddings().weight[-SAMPLE_ROWS:])
+        return [rounded(rows, layout) for layout in LAYOUTS.get(precision.rounding or "", ())]
 
     def weight_bytes(self, precision: Precision) -> int:
         return 0  # transformers has loaded them
