@@ -84,7 +84,9 @@ def tuned_operations(
 
 def tuned_units(network: TunedNetwork, precision: Precision, device: torch.device) -> Units:
     limits = choose_limits(network.geometry, device)
-    ops = tuned_operations(network.geometry, precision, device, limits.rows, threads=1)
+    ops: Operations = TorchOperations(network.geometry, precision, device)
+    if device.type == "cpu" and precision.dtype != torch.float16:  # Only these kernels pad.
+        ops = tuned_operations(network.geometry, precision, device, limits.rows, threads=1)
     return cache_units(ops.page_bytes, ops.slot_bytes, limits.sequences)
 
 
