@@ -254,6 +254,21 @@ def test_no_merge_makes_a_control_token_of_a_users_text(model, kind):
     assert [tokens[id_] for id_ in ids] == [marker, "<|u", "|>"]
 
 
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("deepseek-v3", "getName|'s| |123|456|7|漢字かな|x|.py"),
+        ("gpt-4o", "get|Name's| |123|456|7|漢字かなx|.py"),
+        ("minicpm5", "getName|'s| |123|456|7|漢字かなx|.py"),
+        ("pixtral", "get|Name|'s| |1|2|3|4|5|6|7|漢字かなx|.py"),
+        ("tekken-num3", "get|Name|'s| |1|234|567|漢字かなx|.py"),
+    ],
+)
+def test_the_words_of_schemes_that_have_no_published_vocabulary_here(pre, words):
+    text, splitter = words.replace("|", ""), read_metadata(small(pre=pre)).tokenizer.pre_tokenizer
+    assert "|".join(text[a:b] for _, (a, b) in splitter.pre_tokenize_str(text)) == words
+
+
 def test_phi_3s_markers_swallow_the_blanks_after_them():
     tokenizer = rebuilt("phi-3")
     assert encode(tokenizer, "<|user|>\nHi") == encode(tokenizer, "<|user|>Hi")
