@@ -47,6 +47,25 @@ from runtime.cpu.packed_product import Product, compiled, emit_product
 from runtime.weights.rounding import INT4
 print(compiled(INT4, emit_product, Product)._library.get_asm_str())
 """
+ARM = """
+from llvmlite import binding, ir
+from runtime.cpu import target
+target.LANES, target.TASK_COLUMNS, target.PAIRED_OPERANDS = 8, 32, False
+target.BYTE_PRODUCTS, target.HAS_HALF_CONVERSION = "sdot", True
+from runtime.cpu.packed_product import Product, emit_product
+from tests.packed import LAYOUTS
+binding.initialize_all_targets()
+binding.initialize_all_asmprinters()
+triple, module, word = "aarch64-linux-gnu", ir.Module(), ir.IntType(64)
+assert target.has_sdot(triple, "neoverse-n1", "") and not target.has_sdot(triple, "cortex-a72", "")
+for name in ("Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "FP8"):
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [word] * 7), name)
+    builder = ir.IRBuilder(function.append_basic_block())
+    emit_product(builder, LAYOUTS[name], Product(*function.args))
+    builder.ret_void()
+machine = binding.Target.from_triple(triple).create_target_machine("neoverse-n1")
+print(machine.emit_assembly(binding.parse_assembly(str(module))))
+"""
 
 
 def run(script, cache, cpu=None, features=None):
@@ -92,3 +111,8 @@ def test_products_are_vectorised(cpu, features, instructions, tmp_path):
     assert all(instruction in assembly for instruction in instructions)
     assert "mulss" not in assembly
     assert "fmadd231ss" not in assembly
+
+
+def test_packed_products_compile_to_arms_dot_product(tmp_path):
+    assembly = run(ARM, tmp_path)
+    assert all(instruction in assembly for instruction in ("sdot", "tbl", "fmla"))

@@ -26,7 +26,7 @@ _SHUFFLE = f"{_X86}.pshuf.b.512" if LANES == 16 else f"{_X86}.pshuf.b"
 
 
 def fitted(values: range) -> range:
-    """These weights, all moved by the same amount into the range that `emit_dot` takes."""
+    """These weights, all moved by the same amount into the range that `emit_dots` takes."""
     if BYTE_PRODUCTS in ("vnni", "maddubs"):
         return range(len(values))
     return values if values[-1] < 128 else range(-128, 128)
@@ -39,30 +39,60 @@ def limits_pairs(values: range) -> bool:
     return BYTE_PRODUCTS == "maddubs" and values[-1] > 127
 
 
-def emit_dot(
-    builder: Any, weights: Sequence[Any], inputs: Sequence[Any], values: range, multiplier: Any
-) -> Any:
-    """For each lane, the sum of the products of its bytes in all these vectors, times the
-    multiplier, in float32. Inputs are signed, and weights are among the `fitted` values.
+def emit_dots(
+    builder: Any,
+    weights: Sequence[Any],
+    rows: Sequence[Sequence[Any]],
+    values: range,
+    multipliers: Sequence[Any],
+) -> list[Any]:
+    """For each row and lane, the sum of the products of the lane's bytes in all these vectors,
+    times the row's multiplier, in float32. Inputs are signed; weights are among `fitted` values.
+
+    The rows advance together, so that no instruction waits for the one just before it.
     """
-    pairs = list(zip(weights, inputs, strict=True))
     if MULTIPLIER_IS_PAIR:
-        products = [call(builder, _MULTIPLY_BYTES, _PAIRS, weight, x) for weight, x in pairs]
-        # Sums stay in 16 bits for as long as they cannot overflow.
-        run = max(2**15 // (2 * values[-1] * LARGEST_INPUT), 1)
-        sums = [reduce(builder.add, products[at : at + run]) for at in range(0, len(pairs), run)]
-        multiplier = builder.bitcast(multiplier, _PAIRS)
-        wide = [call(builder, _MULTIPLY_PAIRS, WORDS, each, multiplier) for each in sums]
-        return builder.sitofp(reduce(builder.add, wide), FLOATS)
-    total = WORDS(None)
-    for weight, x in pairs:
-        if BYTE_PRODUCTS == "vnni":
-            total = call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WORDS, total, weight, x)
-        elif BYTE_PRODUCTS == "sdot":
-            total = _by_halves(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", total, weight, x)
-        else:
-            total = builder.add(total, _dot_by_shifts(builder, weight, x))
-    return builder.fmul(builder.sitofp(total, FLOATS), builder.bitcast(multiplier, FLOATS))
+        return _dots_by_pairs(builder, weights, rows, values, multipliers)
+    totals = [WORDS(None)] * len(rows)
+    for step, weight in enumerate(weights):
+        totals = [
+            _add_dot(builder, total, weight, row[step])
+            for total, row in zip(totals, rows, strict=True)
+        ]
+    return [
+        builder.fmul(builder.sitofp(total, FLOATS), builder.bitcast(multiplier, FLOATS))
+        for total, multiplier in zip(totals, multipliers, strict=True)
+    ]
+
+
+def _dots_by_pairs(
+    builder: Any,
+    weights: Sequence[Any],
+    rows: Sequence[Sequence[Any]],
+    values: range,
+    multipliers: Sequence[Any],
+) -> list[Any]:
+    run = max(2**15 // (2 * values[-1] * LARGEST_INPUT), 1)  # steps whose sum fits in 16 bits
+    totals = [WORDS(None)] * len(rows)
+    for first in range(0, len(weights), run):
+        sums = [_PAIRS(None)] * len(rows)
+        for step in range(len(weights))[first : first + run]:
+            for index, row in enumerate(rows):
+                products = call(builder, _MULTIPLY_BYTES, _PAIRS, weights[step], row[step])
+                sums[index] = builder.add(sums[index], products)
+        for index, multiplier in enumerate(multipliers):
+            pair = builder.bitcast(multiplier, _PAIRS)
+            wide = call(builder, _MULTIPLY_PAIRS, WORDS, sums[index], pair)
+            totals[index] = builder.add(totals[index], wide)
+    return [builder.sitofp(total, FLOATS) for total in totals]
+
+
+def _add_dot(builder: Any, total: Any, weight: Any, x: Any) -> Any:
+    if BYTE_PRODUCTS == "vnni":
+        return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WORDS, total, weight, x)
+    if BYTE_PRODUCTS == "sdot":
+        return _by_halves(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", total, weight, x)
+    return builder.add(total, _dot_by_shifts(builder, weight, x))
 
 
 def _dot_by_shifts(builder: Any, weight: Any, x: Any) -> Any:

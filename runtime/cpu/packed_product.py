@@ -5,19 +5,18 @@ any number of rows, and a row's result does not depend on its batch.
 """
 
 from collections.abc import Callable
-from functools import cache, partial, reduce
-from itertools import product
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from numba import cfunc, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from runtime.cpu.bytewise import BYTES, I8, emit_dot
+from runtime.cpu.bytewise import BYTES, I8, emit_dots
 from runtime.cpu.machine import I32, I64, OPTIONS, emit_prefetch
 from runtime.cpu.strips import STEPS, Strip, record_bytes
 from runtime.cpu.target import LANES, PAIRED_OPERANDS, TASK_COLUMNS
-from runtime.cpu.tiles import CACHE_LINE, dot_pairs
+from runtime.cpu.tiles import CACHE_LINE, add_product, dot_pairs
 from runtime.cpu.vectors import FLOATS, WORDS, emit_load, emit_multiply_add, emit_splat
 from runtime.weights.packed import STRIP, Layout
 from runtime.weights.planes import WORD_BYTES
@@ -29,7 +28,10 @@ INPUT_BYTES = STRIP + 16
 VECTORS = 2 if LANES == 16 else 1  # of columns at a time; their weights take half of the registers
 PREFETCH_BYTES = 4096
 
-RowProduct = Callable[[Any, list[Any]], list[Any]]  # adds to a row's sums, given its inputs
+HEIGHT = 3  # rows at a time
+
+# Adds one vector of columns' products to some rows' sums, given where those rows' inputs are.
+Multiply = Callable[[list[Any], list[Any]], list[Any]]
 
 
 class Product(NamedTuple):
@@ -77,45 +79,78 @@ def unpacking_address(layout: Layout) -> int:
 
 
 def emit_product(builder: Any, layout: Layout, given: Product) -> None:
-    weights, inputs, sums = (
-        builder.inttoptr(address, I8.as_pointer())
-        for address in (given.weights, given.inputs, given.sums)
-    )
+    if not layout.is_fp8:
+        given = given._replace(row_stride=I64(INPUT_BYTES))
+    # Each remainder of rows has a copy of the loops, since few rows cannot pay for a branch.
+    for rest in range(HEIGHT):
+        with builder.if_then(
+            builder.icmp_unsigned("==", builder.urem(given.rows, I64(HEIGHT)), I64(rest))
+        ):
+            _emit_strips(builder, layout, given, rest)
+
+
+def _emit_strips(builder: Any, layout: Layout, given: Product, rest: int) -> None:
+    weights = builder.inttoptr(given.weights, I8.as_pointer())
     passes = TASK_COLUMNS // (VECTORS * LANES)
     pass_bytes = record_bytes(layout) // (layout.period // STRIP * passes)
-
-    def advance(start: Any, index: Any, stride: Any) -> Any:
-        return builder.gep(start, [builder.mul(index, stride)])
-
     with (
-        cgutils.for_range(builder, given.strips) as strips,
-        cgutils.for_range(builder, I64(passes)) as parts,
+        cgutils.for_range(builder, given.strips) as strip,
+        cgutils.for_range(builder, I64(passes)) as part,
     ):
-        number = builder.add(builder.mul(strips.index, I64(passes)), parts.index)
-        current = advance(weights, number, I64(pass_bytes))
+        number = _advanced(builder, part.index, strip.index, I64(passes))
+        current = builder.gep(weights, [builder.mul(number, I64(pass_bytes))])
         for line in range(0, pass_bytes, CACHE_LINE):
             emit_prefetch(builder, builder.gep(current, [I64(PREFETCH_BYTES + line)]))
-        first = builder.mul(parts.index, I64(VECTORS * LANES))
-        columns = [builder.add(first, I64(vector * LANES)) for vector in range(VECTORS)]
-        own = [Strip(builder, layout, weights, strips.index, column) for column in columns]
-        own_inputs = advance(inputs, strips.index, given.strip_stride)
-        for load_weights in _loaders(builder, layout, own):
-            add_row = load_weights()
-            with cgutils.for_range(builder, given.rows) as rows:
-                row = advance(sums, rows.index, I64(4 * TASK_COLUMNS))
-                places = [advance(row, column, I64(4)) for column in columns]
-                totals = [emit_load(builder, place, FLOATS) for place in places]
-                totals = add_row(advance(own_inputs, rows.index, given.row_stride), totals)
-                for place, total in zip(places, totals, strict=True):
-                    builder.store(total, builder.bitcast(place, FLOATS.as_pointer()), align=4)
+        columns = [
+            _advanced(builder, I64(vector * LANES), part.index, I64(VECTORS * LANES))
+            for vector in range(VECTORS)
+        ]
+        strips = [Strip(builder, layout, weights, strip.index, column) for column in columns]
+        inputs = _advanced(builder, given.inputs, strip.index, given.strip_stride)
+        for load in _loaders(layout):
+            products = [load(builder, each) for each in strips]
+            emit_rows = partial(
+                _emit_rows, builder, given._replace(inputs=inputs), columns, products
+            )
+            emit_rows(I64(0), rest)
+            with cgutils.for_range_slice(builder, I64(rest), given.rows, I64(HEIGHT)) as (first, _):
+                emit_rows(first, HEIGHT)
 
 
-def _loaders(builder: Any, layout: Layout, strips: list[Strip]) -> list[Callable[[], RowProduct]]:
+def _emit_rows(
+    builder: Any,
+    given: Product,
+    columns: list[Any],
+    products: list[Multiply],
+    first: Any,
+    count: int,
+) -> None:
+    def at(address: Any, index: Any, stride: Any) -> Any:
+        start = builder.inttoptr(address, I8.as_pointer())
+        return builder.gep(start, [builder.mul(index, stride)])
+
+    rows = [builder.add(first, I64(row)) for row in range(count)]
+    inputs = [at(given.inputs, row, given.row_stride) for row in rows]
+    results: list[tuple[Any, Any]] = []
+    for column, multiply in zip(columns, products, strict=True):
+        cells = [_advanced(builder, column, row, I64(TASK_COLUMNS)) for row in rows]
+        places = [at(given.sums, cell, I64(4)) for cell in cells]
+        totals = multiply(inputs, [emit_load(builder, place, FLOATS) for place in places])
+        results += zip(places, totals, strict=True)
+    for place, total in results:  # Storing sooner would force the inputs to be read again.
+        builder.store(total, builder.bitcast(place, FLOATS.as_pointer()), align=4)
+
+
+def _advanced(builder: Any, start: Any, index: Any, stride: Any) -> Any:
+    return builder.add(start, builder.mul(index, stride))
+
+
+def _loaders(layout: Layout) -> list[Callable[[Any, Strip], Multiply]]:
     """Each fills the registers with weights once. As floats, a strip takes several fillings."""
     if not layout.is_fp8:
-        return [partial(_load_bytes, builder, min(layout.group, STRIP), strips)]
+        return [partial(_load_bytes, group=min(layout.group, STRIP))]
     size = STEPS * (2 if PAIRED_OPERANDS else 1)
-    return [partial(_load_floats, builder, strips, at) for at in range(0, STRIP, size)]
+    return [partial(_load_floats, first=first) for first in range(0, STRIP, size)]
 
 
 def _broadcast(builder: Any, inputs: Any, offset: int, vector: Any) -> Any:
@@ -123,63 +158,60 @@ def _broadcast(builder: Any, inputs: Any, offset: int, vector: Any) -> Any:
     return builder.bitcast(emit_splat(builder, word), vector)
 
 
-def _load_bytes(builder: Any, group: int, strips: list[Strip]) -> RowProduct:
-    starts = range(0, STRIP, group)
-    weights = [[strip.step(step) for step in range(STEPS)] for strip in strips]
-    scales = [[strip.scale(at) for at in starts] for strip in strips]
-    offsets = [[_offset(builder, strip, at) for at in starts] for strip in strips]
+def _load_bytes(builder: Any, strip: Strip, group: int) -> Multiply:
+    groups = [range(start, start + group, WORD_BYTES) for start in range(0, STRIP, group)]
+    weights = [[strip.step(at // WORD_BYTES) for at in own] for own in groups]
+    scales = [strip.scale(own.start) for own in groups]
+    offsets = [_offset(builder, strip, own.start) for own in groups]
 
-    def add_row(inputs: Any, totals: list[Any]) -> list[Any]:
-        xs = [_broadcast(builder, inputs, at, BYTES) for at in range(0, STRIP, WORD_BYTES)]
-        multiplier, totals = _broadcast(builder, inputs, MULTIPLIER, WORDS), list(totals)
-        for (index, at), (vector, strip) in product(enumerate(starts), enumerate(strips)):
-            if offset := offsets[vector][index]:
-                group_sum = _broadcast(builder, inputs, GROUP_SUMS + 4 * index, FLOATS)
-                totals[vector] = _accumulate(builder, totals[vector], offset, group_sum)
-            steps = slice(at // WORD_BYTES, (at + group) // WORD_BYTES)
-            dot = emit_dot(builder, weights[vector][steps], xs[steps], strip.values, multiplier)
-            totals[vector] = _accumulate(builder, totals[vector], dot, scales[vector][index])
+    def multiply(rows: list[Any], totals: list[Any]) -> list[Any]:
+        multipliers = [_broadcast(builder, row, MULTIPLIER, WORDS) for row in rows]
+        for index, own in enumerate(groups):
+            inputs = [[_broadcast(builder, row, at, BYTES) for at in own] for row in rows]
+            dots = emit_dots(builder, weights[index], inputs, strip.values, multipliers)
+            if offset := offsets[index]:
+                sums = [_broadcast(builder, row, GROUP_SUMS + 4 * index, FLOATS) for row in rows]
+                totals = _add_scaled(builder, totals, sums, offset)
+            totals = _add_scaled(builder, totals, dots, scales[index])
         return totals
 
-    return add_row
+    return multiply
 
 
 def _offset(builder: Any, strip: Strip, at: int) -> Any:
     """What each weight of a group has added to its scaled byte, or None."""
     zero, minimum = strip.zero(at), strip.minimum(at)
-    taken = _accumulate(builder, minimum, zero, strip.scale(at)) if zero else minimum
-    return taken and builder.fneg(taken)
+    if not zero:
+        return minimum and builder.fneg(minimum)
+    return builder.fneg(emit_multiply_add(builder, zero, strip.scale(at), minimum or FLOATS(-0.0)))
 
 
-def _load_floats(builder: Any, strips: list[Strip], first: int) -> RowProduct:
+def _load_floats(builder: Any, strip: Strip, first: int) -> Multiply:
     """For FP8, which has no byte products. Its inputs are of the operand type."""
 
-    def step(strip: Strip, index: int) -> Any:
+    def lane(step: int) -> Any:
         if not PAIRED_OPERANDS:
-            return strip.float(first + index)
+            return strip.float(first + step)
         # An FP8 value is exact in bfloat16, so the lower half of its float32 is zero.
-        low, high = (builder.bitcast(strip.float(first + 2 * index + n), WORDS) for n in range(2))
+        low, high = (builder.bitcast(strip.float(first + 2 * step + n), WORDS) for n in range(2))
         return builder.or_(builder.lshr(low, WORDS(16)), high)
 
-    weights = [[step(strip, index) for index in range(STEPS)] for strip in strips]
-    scales = [strip.scale(first) for strip in strips]
-    start, kind = (2 * first, WORDS) if PAIRED_OPERANDS else (4 * first, FLOATS)
+    weights, scale = [lane(step) for step in range(STEPS)], strip.scale(first)
+    start, add = (2 * first, dot_pairs) if PAIRED_OPERANDS else (4 * first, add_product)
 
-    def add_product(total: Any, pair: tuple[Any, Any]) -> Any:
-        if PAIRED_OPERANDS:
-            return dot_pairs(builder, total or FLOATS(None), *pair)
-        return _accumulate(builder, total, *pair)
+    def multiply(rows: list[Any], totals: list[Any]) -> list[Any]:
+        dots = [FLOATS(-0.0)] * len(rows)
+        for step, weight in enumerate(weights):
+            inputs = [_broadcast(builder, row, start + 4 * step, WORDS) for row in rows]
+            dots = [add(builder, dot, weight, x) for dot, x in zip(dots, inputs, strict=True)]
+        return _add_scaled(builder, totals, dots, scale)
 
-    def add_row(inputs: Any, totals: list[Any]) -> list[Any]:
-        xs = [_broadcast(builder, inputs, start + 4 * index, kind) for index in range(STEPS)]
-        dots = [reduce(add_product, zip(own, xs, strict=True), None) for own in weights]
-        return [_accumulate(builder, *terms) for terms in zip(totals, dots, scales, strict=True)]
-
-    return add_row
+    return multiply
 
 
-def _accumulate(builder: Any, total: Any, a: Any, b: Any) -> Any:
-    return emit_multiply_add(builder, a, b, total) if total else builder.fmul(a, b)
+def _add_scaled(builder: Any, totals: list[Any], terms: list[Any], factor: Any) -> list[Any]:
+    pairs = zip(totals, terms, strict=True)
+    return [emit_multiply_add(builder, term, factor, total) for total, term in pairs]
 
 
 def _emit_unpacking(builder: Any, layout: Layout, given: Unpacking) -> None:

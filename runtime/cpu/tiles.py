@@ -62,7 +62,7 @@ def _widen(builder: Any, pairs: Any, half: int) -> Any:
     return builder.bitcast(bits, FLOATS)
 
 
-def _add_product(builder: Any, total: Any, a: Any, b: Any) -> Any:
+def add_product(builder: Any, total: Any, a: Any, b: Any) -> Any:
     return emit_multiply_add(builder, builder.bitcast(a, FLOATS), builder.bitcast(b, FLOATS), total)
 
 
@@ -87,7 +87,7 @@ def _emit_step(
 ) -> None:
     """One lane's worth of depth: one step of float32 weights, or two of bfloat16."""
     widened = kinds == (types.float32, types.uint16)
-    add_product = dot_pairs if kinds[0] == types.uint16 else _add_product
+    add = dot_pairs if kinds[0] == types.uint16 else add_product
     for half in range(1 + widened):
         columns = [emit_load(builder, right, WORDS) for right in rights]
         if widened:
@@ -95,7 +95,7 @@ def _emit_step(
         for left, row in zip(lefts, sums, strict=True):
             factor = emit_splat(builder, emit_load(builder, builder.gep(left, [I64(half)]), I32))
             for column, total in zip(columns, row, strict=True):
-                builder.store(add_product(builder, builder.load(total), column, factor), total)
+                builder.store(add(builder, builder.load(total), column, factor), total)
         # Loading the weights again for the second half is cheaper than spilling sums to keep them.
         builder.fence("acq_rel", "singlethread")
 
