@@ -4,6 +4,8 @@
     pip install auto-round llmcompressor gptqmodel nvidia-modelopt  # in a spare environment
     python -m benchmarks.quantize HuggingFaceTB/SmolLM2-135M-Instruct FOLDER [RECIPE ...]
 
+On two cores, GPTQModel needs GPTQMODEL_CPU_WORKERS=2.
+
 A recipe writes FOLDER/RECIPE, unless that is there. Each matrix is then compared with what the
 tool's own decoder gives, in that decoder's type, and the logits with transformers' on those
 weights. Groups are 32 or 64, because that model is 576 wide.
@@ -149,6 +151,18 @@ DECODERS = {
 }
 
 
+def stack_experts(tensors):
+    """The tools write a matrix for each expert, which transformers does not load for Granite."""
+    for owner in {name.rsplit(".", 3)[0] for name in tensors if ".experts.0." in name}:
+        count = sum(name.startswith(f"{owner}.") for name in tensors) // 3
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{owner}.{i}.{kind}_proj.weight") for i in range(count)])
+            for kind in ("gate", "up", "down")
+        )
+        tensors[f"{owner}.gate_up_proj"] = torch.cat([gate, up], dim=1)
+        tensors[f"{owner}.down_proj"] = down
+
+
 def check(folder, decode):
     config = json.loads((folder / "config.json").read_text())
     settings, tensors = config.pop("quantization_config"), {}
@@ -165,6 +179,7 @@ def check(folder, decode):
         ours = unpacked(weights.read(name, tuple(theirs.shape), theirs.dim() - 1, False, rows))
         count += theirs.numel()
         wrong += int((ours.to(theirs.dtype).view_as(theirs) != theirs).sum())
+    stack_experts(tensors)
     with tempfile.TemporaryDirectory() as plain:
         Path(plain, "config.json").write_text(json.dumps(config))
         save_file(tensors, Path(plain, "model.safetensors"))

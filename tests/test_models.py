@@ -1,6 +1,5 @@
 """Loading: checkpoints as they are published, and those that are refused."""
 
-
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText

@@ -236,6 +236,11 @@ def test_transforms_and_sparsity_that_are_already_in_the_weights_are_accepted(tm
     assert open_weights(tmp_path, changed("w4a16", **extras)).format == "compressed-tensors 4-bit"
 
 
+def test_the_formats_name_has_every_bit_width(tmp_path):
+    settings = changed("gptq v2", dynamic={".*attn.*": {"bits": 8}})
+    assert open_weights(tmp_path, settings).format == "GPTQ 4/8-bit"
+
+
 def test_a_pattern_that_would_never_end_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("runtime.weights.quantized.schemes.PATTERN_SECONDS", 0.01)
     weights = open_weights(tmp_path, changed("w4a16", ignore=[r"re:(.*?)(.|..|...)*\1\1\d{3}"]))

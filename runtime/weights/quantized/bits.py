@@ -1,4 +1,4 @@
-"""Takes codes out of the words that they are packed in."""
+"""Moves codes about: out of the words that they are packed in, and from columns into rows."""
 
 import torch
 from torch import Tensor, uint8
@@ -32,15 +32,20 @@ def compact(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def take_columns(matrix: Tensor, columns: Tensor) -> Tensor:
-    """These columns, as rows. Gathering before transposing reads the matrix in its own order."""
-    return compact(matrix.index_select(1, columns).T)
+def select_columns(matrix: Tensor, columns: Tensor) -> Tensor:
+    """On CPU, `index_select` takes four times as long for this."""
+    return matrix.gather(1, columns.expand(len(matrix), -1))
+
+
+def columns_as_rows(matrix: Tensor, columns: Tensor) -> Tensor:
+    """Selecting before transposing reads the matrix in its own order."""
+    return compact(select_columns(matrix, columns).T)
 
 
 def unpack_awq_columns(words: Tensor, columns: Tensor) -> Tensor:
     """These columns of a matrix whose words hold eight columns each, as rows of bytes."""
     needed, own_word = (columns // 8).unique(return_inverse=True)
-    by_byte = take_columns(words, needed).view(uint8).view(len(needed), -1, 4).mT.contiguous()
+    by_byte = columns_as_rows(words, needed).view(uint8).view(len(needed), -1, 4).mT.contiguous()
     nibbles = AWQ_NIBBLES[columns % 8]
     pairs = by_byte.flatten(0, 1).index_select(0, own_word * 4 + nibbles // 2)
     pairs >>= (nibbles % 2 * 4).to(uint8)[:, None]

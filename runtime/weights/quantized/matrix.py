@@ -8,7 +8,7 @@ from torch import Tensor
 
 from runtime.weights.files import Entry
 from runtime.weights.packed import Layout, Packed
-from runtime.weights.quantized.bits import compact
+from runtime.weights.quantized.bits import compact, select_columns
 from runtime.weights.quantized.groups import fitted, regroup, spread
 
 RowReader = Callable[[Tensor], Tensor]  # takes row numbers
@@ -50,7 +50,7 @@ class StoredMatrix:
         if torch.equal(groups[order], in_order):
             layout = replace(self.layout, order=tuple(order.tolist()))
             return StoredMatrix(
-                layout, lambda rows: self.codes(rows).index_select(1, order), self.fields
+                layout, lambda rows: select_columns(self.codes(rows), order), self.fields
             )
 
         def by_input(read: RowReader) -> RowReader:

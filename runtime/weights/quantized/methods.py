@@ -47,6 +47,7 @@ _COMPRESSED_FORMATS = (
     "mxfp8-quantized",
     "mixed-precision",
 )
+_OFFLINE_TRANSFORMS = ("weight_input", "weight_output")  # They are already in the saved weights.
 _COMPRESSED_CLASSES = {"Linear": [_LAYERS, "lm_head"], "Embedding": ["embed_tokens"]}
 _MODELOPT_SCHEMES = {
     "FP8": fp8(),
@@ -151,18 +152,17 @@ def _gptq(settings: Settings) -> Quantization:
     _expect("GPTQ packing", packing, _GPTQ_VERSIONS)
     _expect("GPTQ pack_dtype", settings.get("pack_dtype", "int32"), ["int32"])
     _forbid(settings, "is_marlin_format", "rotation")
-    overrides = _rules(
-        (f"re:{pattern[2:]}", None)
-        if pattern.startswith("-:")
-        else (f"re:{pattern.removeprefix('+:')}", _gptq_scheme(settings | changes))
-        for pattern, changes in (settings.get("dynamic") or {}).items()
-    )
+    dynamic = []  # A pattern after "-:" leaves modules out, and any other changes their settings.
+    for key, changes in (settings.get("dynamic") or {}).items():
+        scheme = None if key.startswith("-:") else _gptq_scheme(settings | changes)
+        dynamic.append(("re:" + key.removeprefix("-:").removeprefix("+:"), scheme))
     steps = settings.get("modules_in_block_to_quantize") or [[_LAYERS]]
     targets = [name for step in steps for name in step]
     if settings.get("lm_head"):
         targets.append("lm_head")
+    default = Rule(Modules(targets), _gptq_scheme(settings))
     return Quantization(
-        rules=[_ignored(settings), *overrides, Rule(Modules(targets), _gptq_scheme(settings))],
+        rules=[_ignored(settings), *_rules(dynamic), default],
         gptq_version=_GPTQ_VERSIONS[packing],
         act_order=bool(settings.get("desc_act")) and not settings.get("static_groups"),
     )
@@ -183,17 +183,17 @@ def _auto_round(settings: Settings) -> Quantization:
     )
 
 
+def _config_groups(settings: Settings) -> list[Settings]:
+    return list((settings.get("config_groups") or {}).values())
+
+
 def _compressed_tensors(settings: Settings) -> Quantization:
-    sparsity = (settings.get("sparsity_config") or {}).get("format", "dense")
-    _expect("sparsity format", sparsity, ["dense"])
-    for group in ((settings.get("transform_config") or {}).get("config_groups") or {}).values():
-        for transform in group["apply"]:  # Those of weights were applied before they were saved.
-            _expect(
-                "transform's location", transform["location"], ("weight_input", "weight_output")
-            )
-    groups = [
-        each for each in (settings.get("config_groups") or {}).values() if each.get("weights")
-    ]
+    sparsity = settings.get("sparsity_config") or {}
+    _expect("sparsity format", sparsity.get("format", "dense"), ["dense"])
+    for group in _config_groups(settings.get("transform_config") or {}):
+        for transform in group["apply"]:
+            _expect("transform's location", transform["location"], _OFFLINE_TRANSFORMS)
+    groups = [group for group in _config_groups(settings) if group.get("weights")]
     by_name, by_class = [], []  # A target that is a name takes precedence.
     for group in groups:
         packing = group.get("format") or settings["format"]

@@ -12,7 +12,7 @@ from torch import Tensor, float8_e4m3fn, float8_e8m0fnu, int8, int32, uint8
 from runtime.errors import LoadError
 from runtime.weights.files import FLOATS, Entry, find_entry, take_rows
 from runtime.weights.packed import Layout
-from runtime.weights.quantized.bits import take_columns, unpack_awq_columns, unpack_bits
+from runtime.weights.quantized.bits import columns_as_rows, unpack_awq_columns, unpack_bits
 from runtime.weights.quantized.matrix import RowReader, StoredMatrix
 from runtime.weights.quantized.schemes import FP8, MXFP4, NVFP4, WHOLE_ROW, Quantization
 from runtime.weights.source import Shape
@@ -280,7 +280,7 @@ def _gptq(parts: Parts, codes: Entry, zeros: Entry) -> tuple[int, RowReader, Row
         raise LoadError(f"Tensor {codes.name} is GPTQ's, but config.json does not say so.")
 
     def read_codes(rows: Tensor) -> Tensor:
-        return unpack_bits(take_columns(codes.mapped(), rows), bits, parts.inputs)
+        return unpack_bits(columns_as_rows(codes.mapped(), rows), bits, parts.inputs)
 
     def read_zeros(rows: Tensor) -> Tensor:
         words = zeros.mapped()
@@ -288,7 +288,7 @@ def _gptq(parts: Parts, codes: Entry, zeros: Entry) -> tuple[int, RowReader, Row
         # At 3 bits, codes cross words, and each wraps alone.
         if version == 1 and bits != 3:
             words = words + _GPTQ_ONES[bits]
-        own = take_columns(unpack_bits(words, bits, parts.outputs), rows)
+        own = columns_as_rows(unpack_bits(words, bits, parts.outputs), rows)
         return (own + 1) % 8 if version == 1 and bits == 3 else own
 
     return bits, read_codes, read_zeros

@@ -80,7 +80,14 @@ class Quantization:
 
     @property
     def name(self) -> str:
-        return " + ".join(sorted({scheme.name for scheme in self.schemes}))
+        """Such as "GPTQ 4/8-bit" or "FP8 + NVFP4"."""
+        names = []
+        for name in sorted({scheme.name for scheme in self.schemes}):
+            layouts = [scheme.layout for scheme in self.schemes if scheme.name == name]
+            widths = "/".join(sorted({str(layout.bits) for layout in layouts}))
+            is_float = layouts[0].is_fp8 or layouts[0].table
+            names.append(name if is_float else f"{name} {widths}-bit")
+        return " + ".join(names)
 
     def scheme(self, name: str) -> Scheme | None:
         """What the config says of a tensor. For speed, a layer's experts all follow its first."""
@@ -107,7 +114,7 @@ def integers(tool: str, bits: int, group: int | None, symmetric: bool) -> Scheme
     layout = Layout(bits, _size(group), torch.float16, has_zeros=True)
     if symmetric:
         layout = replace(layout, has_zeros=False, zero=2 ** (bits - 1))
-    return Scheme(f"{tool} {bits}-bit", layout)
+    return Scheme(tool, layout)
 
 
 def fp8(block: tuple[int, int | None] | None = None) -> Scheme:
