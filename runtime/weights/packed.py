@@ -33,7 +33,7 @@ class Layout:
     bits: int  # of a code, from 1 to 8
     group: int  # 16, or a multiple of STRIP up to LARGEST_GROUP
     scale_type: torch.dtype  # of minimums too
-    zero: int = 0  # for every group
+    zero: int = 0  # for every group, where codes are plain integers with no zeros of their own
     # Each code's value, if that is not the code itself. There are up to 16, and they must be int8
     # values times one power of two.
     table: tuple[float, ...] = ()
@@ -87,6 +87,19 @@ class Packed:
     def map(self, function: Callable[[Tensor], Tensor]) -> "Packed":
         fields = {name: function(tensor) for name, tensor in self.fields.items()}
         return Packed(self.layout, function(self.codes), fields)
+
+    def in_whole_periods(self) -> "Packed":
+        """Padded with zeros, and with its fields in the layout's order."""
+        inputs = self.codes.shape[1] + -self.codes.shape[1] % self.layout.period
+
+        def padded(tensor: Tensor, count: int) -> Tensor:
+            if tensor.shape[1] == count:
+                return tensor.contiguous()
+            return torch.cat([tensor, tensor.new_zeros(len(tensor), count - tensor.shape[1])], 1)
+
+        wanted = self.layout.fields.items()
+        fields = {name: padded(self.fields[name], inputs // own.inputs) for name, own in wanted}
+        return Packed(self.layout, padded(self.codes, inputs), fields)
 
     def unpack(self) -> Tensor:
         """In float32, with the columns in the order of the inputs."""
