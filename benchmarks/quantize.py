@@ -79,6 +79,7 @@ RECIPES = {
     "gptq-3bit": partial(auto_round, format="auto_gptq", bits=3, group_size=32, sym=False),
     "gptq-8bit-channel": partial(auto_round, format="auto_gptq", bits=8, group_size=-1),
     "gptq-act-order": partial(gptqmodel, group_size=64, desc_act=True, sym=False),
+    "gptq-3bit-act-order": partial(gptqmodel, bits=3, group_size=32, desc_act=True, sym=False),
     "auto-round-mixed": partial(auto_round, format="auto_round", group_size=64, layer_config=MIXED),
     "auto-round-awq": partial(auto_round, format="auto_round", group_size=32, sym=False),
     "auto-round-v2": partial(auto_round, format="auto_round", bits=2, group_size=32, sym=False),

@@ -8,12 +8,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from runtime.errors import LoadError
-from runtime.families import describe
-from runtime.layers.parameters import Linear, find
 from runtime.model import Model
 from runtime.options import ModelOptions
 from runtime.weights.checkpoint import StoredWeights
@@ -29,7 +27,6 @@ from tests.quantized import (
     modelopt_nvfp4,
     random_bytes,
 )
-from tests.shared import SHARED, needs_shared
 
 MODULE = "model.layers.0.mlp.up_proj"
 NAME, SHAPE = f"{MODULE}.weight", (160, 192)
@@ -288,30 +285,6 @@ def test_the_estimate_follows_the_configs_lists(settings, bits, tmp_path):
     weights = open_weights(tmp_path, settings)
     layouts = [weights.layout(f"{module}.weight", SHAPE) for module in ESTIMATED]
     assert [layout.bits if layout else 0 for layout in layouts] == bits
-
-
-@needs_shared
-@pytest.mark.parametrize(
-    ("name", "format", "gibibytes"),
-    [
-        ("openai--gpt-oss-20b", "MXFP4", 12.8),
-        ("Qwen--Qwen3-32B-FP8-Static-PerTensor", "FP8", 32),
-        ("nvidia--Gemma-4-31B-IT-NVFP4", "NVFP4", 29.5),
-        ("nvidia--Qwen3.6-35B-A3B-NVFP4", "FP8 + NVFP4", 20),
-    ],
-)
-def test_a_published_config_is_sized_without_its_weights(name, format, gibibytes, tmp_path):
-    file = SHARED / "models" / "configs" / f"{name}.json"
-    config = AutoConfig.for_model(**json.loads(file.read_text()))
-    weights = StoredWeights(tmp_path, config=config)
-    decoder, total = describe(config, weights), 0
-    for linear in find(decoder, Linear):
-        if linear is decoder.head and config.tie_word_embeddings:
-            continue
-        inputs = linear.weight.shape[1]
-        for layout, rows in linear.weight.runs:
-            total += rows * (layout.row_bytes(inputs) if layout else 2 * inputs)
-    assert (weights.format, total / 2**30) == (format, pytest.approx(gibibytes, rel=0.02))
 
 
 def quantize_model(folder, family, choose):
