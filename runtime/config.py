@@ -7,11 +7,14 @@ from transformers import AutoConfig
 
 from runtime.errors import LoadError, one_line, refusal
 from runtime.options import ModelOptions
+from runtime.weights.gguf.config import config_from
 
 UNSTATED_LENGTH = 4096
 
 
 def read_config(options: ModelOptions) -> Any:
+    if options.gguf:
+        return config_from(options.gguf, options.folder)
     try:
         config = AutoConfig.from_pretrained(options.folder, trust_remote_code=options.remote_code)
     except Exception as error:  # transformers raises many kinds, some from its own dependencies

@@ -12,7 +12,7 @@ from runtime.batch import LIMITS, PAGE_SIZE, Limits, Span
 from runtime.config import max_length, read_config
 from runtime.decoder import TunedNetwork
 from runtime.devices import choose_device
-from runtime.errors import one_line
+from runtime.errors import one_line, refusal
 from runtime.families import describe
 from runtime.families.fields import Unsupported
 from runtime.geometry import Geometry
@@ -24,6 +24,7 @@ from runtime.resources import free_memory, usable_cores
 from runtime.selfcheck import disagreement
 from runtime.sizing import CachePlan, Units, check_length, plan_cache
 from runtime.weights.checkpoint import StoredWeights, stored_dtype
+from runtime.weights.gguf.weights import GgufWeights
 from runtime.weights.random import RandomWeights
 from runtime.weights.source import Fetch, Progress, Weights, no_fetch
 
@@ -158,19 +159,22 @@ def _choose_network(
 ) -> Network:
     if not (options.remote_code and getattr(config, "auto_map", None)):
         quantization = getattr(config, "quantization_config", None) or {}
-        weights: Weights = (
-            RandomWeights(device)
-            if options.random_weights
-            else StoredWeights(
-                options.folder, progress, fetch, quantization.get("weight_block_size")
-            )
-        )
+        weights: Weights
+        if options.random_weights:
+            weights = RandomWeights(device)
+        elif options.gguf:
+            weights = GgufWeights(options.gguf, options.folder, progress, fetch)
+        else:
+            block = quantization.get("weight_block_size")
+            weights = StoredWeights(options.folder, progress, fetch, block)
         try:
             if decoder := describe(config, weights):
                 parts = config, config.get_text_config(decoder=True)
                 tied = any(getattr(part, "tie_word_embeddings", False) for part in parts)
                 return TunedNetwork(decoder, weights, tied)
         except Unsupported as reason:
+            if options.gguf:  # The stock path cannot read it.
+                raise refusal(str(reason)) from reason
             log.warning("This model takes the slower, stock path, because %s.", reason)
     from runtime.stock.network import StockNetwork  # transformers' models take a while to import
 

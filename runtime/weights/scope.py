@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
-from runtime.weights.lazy import Lazy, Run
+from runtime.weights.lazy import Lazy
 from runtime.weights.source import Shape, Weights
 
 
@@ -31,6 +31,4 @@ class Scope:
     def _lazy(self, name: str, shape: Shape, axes: int, transposed: bool) -> Lazy:
         name, rows = self.prefix + name, math.prod(shape[:axes])
         read = partial(self.weights.read, name, shape, axes, transposed)
-        return Lazy(
-            (rows, *shape[axes:]), read, lambda: [Run(self.weights.layout(name, shape), rows)]
-        )
+        return Lazy((rows, *shape[axes:]), read, partial(self.weights.runs, name, shape, rows))

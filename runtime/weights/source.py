@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from runtime.weights.lazy import Run
 from runtime.weights.packed import Layout, Packed
 
 Progress = Callable[[float], None]  # called with the share that is done
@@ -34,6 +35,10 @@ class Weights(ABC):
     def layout(self, name: str, shape: Shape) -> Layout | None:
         """That of the rows which `read` gives. Before `download` it may be an estimate."""
         return None
+
+    def runs(self, name: str, shape: Shape, rows: int) -> list[Run]:
+        """A tensor has several layouts if it is put together from several stored ones."""
+        return [Run(self.layout(name, shape), rows)]
 
     def shape(self, name: str) -> Shape | None:
         """The stored shape, if there is known to be such a tensor."""

@@ -1,0 +1,143 @@
+"""The tensors of a GGUF model, by the names and in the order that its files have."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
+from torch import Tensor
+
+from runtime.errors import LoadError, refusal
+from runtime.weights.gguf.blocks import FLOATS, QUANTIZED, layout_of, read_rows
+from runtime.weights.gguf.header import Header, TensorInfo
+from runtime.weights.gguf.metadata import damaged
+from runtime.weights.lazy import Lazy, Run
+from runtime.weights.packed import LARGEST_GROUP, Packed
+from runtime.weights.source import MAPPED_BYTES, Fetch, Progress, Shape
+
+
+class Files:
+    def __init__(self, header: Header, folder: Path, progress: Progress = lambda _: None) -> None:
+        self._header = header
+        self._folder = folder
+        self._progress = progress
+        self._unread = dict.fromkeys(header.tensors)
+        self._maps: dict[str, np.ndarray] = {}
+        self._mapped = 0
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._header.tensors
+
+    def info(self, name: str) -> TensorInfo:
+        if name not in self:
+            raise damaged(f"it has no tensor {name}")
+        return self._header.tensors[name]
+
+    def is_downloaded(self, name: str) -> bool:
+        info = self.info(name)
+        file = self._folder / info.file
+        return file.is_file() and file.stat().st_size >= _end(info)
+
+    def download(self, fetch: Fetch) -> None:
+        if missing := self._missing():
+            fetch(missing)
+        if missing := self._missing():
+            raise LoadError(
+                f"{self._folder} has no {missing[0]}. Download every part of the model."
+            )
+        sizes = {name: (self._folder / name).stat().st_size for name in self._header.files}
+        for name, info in self._header.tensors.items():
+            if _end(info) > sizes[info.file]:
+                raise LoadError(
+                    f"{self._folder / info.file} is truncated: it ends before tensor {name!r:.80} "
+                    "does. Download it again."
+                )
+
+    def close(self) -> list[str]:
+        """Returns the names that were never read."""
+        self._maps = {}
+        return list(self._unread)
+
+    def rows(self, name: str, row_shape: Shape) -> Lazy:
+        """Its leading axes are flattened. With no `row_shape`, each element is a row."""
+        info = self.info(name)
+        if info.type not in FLOATS and (info.type not in QUANTIZED or not row_shape):
+            raise refusal(f"its tensor {name} has the type {info.type.name}")
+        inputs = math.prod(row_shape)
+        if row_shape and (info.shape[-1:] != row_shape or inputs % GGML_QUANT_SIZES[info.type][0]):
+            raise damaged(f"its tensor {name} is {list(info.shape)}, but has {inputs} inputs")
+        count, row_bytes = math.prod(info.shape) // inputs, _bytes(info.type, inputs)
+
+        def read(rows: Tensor) -> Tensor | Packed:
+            values = read_rows(info.type, self._read(name, row_bytes, rows))
+            return values.view(-1, *row_shape) if isinstance(values, Tensor) else values
+
+        stored = Lazy((count, *row_shape), read, lambda: [Run(layout_of(info.type), count)])
+        if self.has_factors(name):
+            return _with_factors(stored, self._factors(name, count))
+        return stored
+
+    def has_factors(self, name: str) -> bool:
+        """An NVFP4 tensor may have a factor for the whole of it, or for each expert."""
+        return self.info(name).type == Type.NVFP4 and _factors_name(name) in self
+
+    def _factors(self, name: str, count: int) -> Lazy:
+        """One for each row."""
+        factors = self.rows(_factors_name(name), ())
+        if factors.shape[0] not in (1, math.prod(self.info(name).shape[:-2])):
+            raise damaged(f"its tensor {_factors_name(name)} does not fit {name}")
+        rows_each = count // factors.shape[0]
+        return Lazy((count,), lambda rows: factors[rows // rows_each].float())
+
+    def _read(self, name: str, row_bytes: int, rows: Tensor) -> Tensor:
+        """A copy of these rows, as uint8 [rows, bytes]."""
+        info = self._header.tensors[name]
+        if self._mapped > MAPPED_BYTES:
+            self._maps, self._mapped = {}, 0
+            self._progress(1 - len(self._unread) / len(self._header.tensors))
+        if info.file not in self._maps:
+            self._maps[info.file] = _mapped(self._folder / info.file)
+        self._unread.pop(name, None)
+        self._mapped += len(rows) * row_bytes
+        stored = self._maps[info.file][info.offset : _end(info)].reshape(-1, row_bytes)
+        return torch.from_numpy(stored.take(rows.numpy(), axis=0))
+
+    def _missing(self) -> list[str]:
+        return [name for name in self._header.files if not (self._folder / name).is_file()]
+
+
+def _with_factors(stored: Lazy, factors: Lazy) -> Lazy:
+    count, inputs = stored.shape
+    plain, _ = QUANTIZED[Type.NVFP4]
+    layout = replace(plain, block=LARGEST_GROUP, factor_type=torch.float32)
+
+    def read(rows: Tensor) -> Packed:
+        packed = stored.read(rows)
+        assert isinstance(packed, Packed)
+        by_block = factors[rows][:, None].repeat(1, math.ceil(inputs / layout.block))
+        return Packed(layout, packed.codes, packed.fields | {"factors": by_block})
+
+    return Lazy(stored.shape, read, lambda: [Run(layout, count)])
+
+
+def _factors_name(name: str) -> str:
+    return name.removesuffix(".weight") + ".scale"
+
+
+def _mapped(file: Path) -> np.ndarray:
+    try:
+        return np.asarray(np.memmap(file, np.uint8, "r"))
+    except OSError as error:
+        raise LoadError(f"Cannot read {file} ({error}).") from error
+
+
+def _bytes(kind: Type, elements: int) -> int:
+    block_elements, block_bytes = GGML_QUANT_SIZES[kind]
+    return elements // block_elements * block_bytes
+
+
+def _end(info: TensorInfo) -> int:
+    return info.offset + _bytes(info.type, math.prod(info.shape))
