@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from runtime.batch import MOST_REVOCABLE, Span, flatten
@@ -18,11 +19,12 @@ from runtime.geometry import (
     Recurrence,
 )
 from runtime.layers.feed_forward import Embedding, Experts
-from runtime.layers.parameters import Linear, Norm, Scalar, Vectors, find
+from runtime.layers.linear import Linear
+from runtime.layers.parameters import Norm, Scalar, Vectors, find
 from runtime.layers.residual import Layer
-from runtime.network import Network
-from runtime.operations import Operations, Rows
-from runtime.weights.lazy import equal
+from runtime.network import SAMPLE_ROWS, Network
+from runtime.operations import Operations, Precision, Rows
+from runtime.weights.lazy import Lazy, equal
 from runtime.weights.source import Weights
 
 HEAD = "lm_head.weight"
@@ -65,6 +67,7 @@ class TunedNetwork(Network):
         self._decoder = decoder
         self._weights = weights
         self._tied = tied
+        self.format = weights.format
         routing = next((block.routing for block in find(decoder, Experts)), None)
         self.geometry = Geometry(
             tuple(find(decoder, Heads)),
@@ -82,23 +85,28 @@ class TunedNetwork(Network):
         if routing:
             self.row_parameters += self.expert_parameters * routing.chosen // routing.experts
 
-    def weight_bytes(self, ops: Operations) -> int:
-        total = sum(linear.nbytes(ops) for linear in find(self._decoder, Linear))
-        return total - self._decoder.head.nbytes(ops) if self._tied and not ops.int8 else total
+    def packed_samples(self, precision: Precision) -> list[Lazy]:
+        weights = [weight for each in self._linears() for weight in each.stored(precision)]
+        by_layout = {weight.layout: weight for weight in reversed(weights) if weight.layout}
+        return [each.take(torch.arange(each.shape[0])[:SAMPLE_ROWS]) for each in by_layout.values()]
+
+    def weight_bytes(self, precision: Precision) -> int:
+        return sum(linear.nbytes(precision) for linear in self._linears())
+
+    def download(self) -> None:
+        self._weights.download()
 
     def load(self, ops: Operations) -> None:
         self._ops = ops
-        self._weights.download()
+        self.download()
         head, table = self._decoder.head, self._decoder.embedding.table
         # As in transformers, a head that is stored and differs overrides tie_word_embeddings.
-        if self._tied and (not self._weights.shape(HEAD) or equal(head.weight, table.weight)):
-            head.weight = table.weight
-        shared = head.weight is table.weight and not ops.int8
+        shared = self._tied and (not self._weights.shape(HEAD) or equal(head.weight, table.weight))
         parts: list[Linear | Norm | Vectors | Scalar]
         parts = find(self._decoder, (Linear, Norm, Vectors, Scalar))
         for part in parts:
             if part is head and shared:
-                head.matrix = table.matrix
+                head.share(table)
             else:
                 part.load(ops)
         unused = self._decoder.unused
@@ -108,6 +116,12 @@ class TunedNetwork(Network):
                 f"The checkpoint has a tensor {left[0]} that its config.json does not describe. "
                 "Check that the files belong together."
             )
+
+    def _linears(self) -> list[Linear]:
+        """Those that have weights of their own."""
+        has_head = not self._tied or self._weights.shape(HEAD)
+        linears = find(self._decoder, Linear)
+        return [each for each in linears if has_head or each is not self._decoder.head]
 
     def runner(self) -> Callable[[Sequence[Span]], Tensor]:
         run = self._ops.runner(lambda: self._decoder(self._ops))

@@ -8,7 +8,10 @@ from torch import Tensor
 
 from runtime.batch import Span
 from runtime.geometry import Geometry
-from runtime.operations import Operations
+from runtime.operations import Operations, Precision
+from runtime.weights.lazy import Lazy
+
+SAMPLE_ROWS = 64
 
 
 class CostShares(NamedTuple):
@@ -24,6 +27,7 @@ class Network(ABC):
     """It knows its sizes before its weights are laid out, so that memory can be checked first."""
 
     geometry: Geometry
+    format = "safetensors"  # of the checkpoint
     vocab_size: int
     head_parameters: int
     row_parameters: int  # those in the layers that one token passes through
@@ -39,7 +43,11 @@ class Network(ABC):
         return CostShares(widths / row, self.head_parameters / row, experts, chosen)
 
     @abstractmethod
-    def weight_bytes(self, ops: Operations) -> int:
+    def packed_samples(self, precision: Precision) -> list[Lazy]:
+        """A few rows in each layout that it will have, to check the kernels with."""
+
+    @abstractmethod
+    def weight_bytes(self, precision: Precision) -> int:
         """How much memory `load` will still take."""
 
     @abstractmethod

@@ -188,7 +188,9 @@ class Converted(NamedTuple):
         return load(self.folder, gguf=self.header, dtype="float32")
 
     def errors(self):
-        (ours,) = paged_logits(self.load(), TEXTS[:1], [300])
+        model = self.load()
+        assert model.path == "tuned"
+        (ours,) = paged_logits(model, TEXTS[:1], [300])
         return relative_errors(ours, self.logits)
 
 
@@ -205,11 +207,6 @@ def converted(tmp_path_factory):
         name: Converted(folder, read_header(folder / FILE), logits[name])
         for name, folder in folders.items()
     }
-
-
-@pytest.fixture(autouse=True)
-def reference_operations(monkeypatch):
-    monkeypatch.setattr("runtime.model.disagreement", lambda *_: "they are not under test")
 
 
 @pytest.mark.parametrize("name", EXACT)
@@ -280,7 +277,8 @@ def test_nvfp4_factors_are_applied_once(name, stem, converted, tmp_path):
     arrays |= {weight: blocks, scale: factors, f"{stem}.input_scale": factors}
     packed = model.rewritten(tmp_path / "packed", arrays, {weight: Type.NVFP4})
     assert_same_matrices(packed, twin)
-    assert torch.allclose(packed.errors(), twin.errors(), atol=1e-4)
+    (ours,), (expected,) = (paged_logits(each.load(), TEXTS[:1], [300]) for each in (packed, twin))
+    assert relative_errors(ours, expected).median() < 0.02  # Packed products round their inputs.
 
 
 def test_an_early_deepseek_file_with_a_whole_kv_b(converted, tmp_path):

@@ -1,46 +1,82 @@
-"""Rounds a row to int16, as finely as it can be without overflowing a product's int32 sums."""
+"""Rounds a row to bytes for a packed product, as finely as each strip allows. The target is
+[strips, rows] of the records that `packed_product` describes.
+"""
 
 from typing import NamedTuple
 
-from runtime.cpu.instructions import Address, Context
-from runtime.cpu.machine import (
-    FLOAT,
-    SHORT,
-    Pointer,
-    kernel,
-    pointer,
-)
+import numpy as np
+
+from runtime.cpu.bytewise import LARGEST_INPUT, LARGEST_MULTIPLIER, MULTIPLIER_IS_PAIR
+from runtime.cpu.instructions import Context
+from runtime.cpu.machine import BYTE, FLOAT, WORD, Pointer, kernel, pointer
+from runtime.cpu.packed_product import GROUP_SUMS, INPUT_BYTES, MULTIPLIER, ROW_SCALE
 from runtime.cpu.target import LANES
 from runtime.cpu.vectors import (
+    Vector,
     first_lanes,
     lane_maximum,
     lane_sum,
     maximum,
+    multiply_add,
+    nearest,
     splat,
     store,
+    swap_neighbours,
 )
-from runtime.cpu.views import View, read, task_for_each_row
+from runtime.cpu.views import View, count_rows, read, task_for_each_row
+from runtime.weights.packed import STRIP
 
 
 class Arguments(NamedTuple):
+    target: View  # First, or Numba would take other kernels' arguments for a subtype of these.
     source: View
-    target: View  # It holds int16.
-    row_scales: Address
+    group: int  # half a strip, or a whole one
+    limits_pairs: bool
 
 
 count_tasks = task_for_each_row
 
 
 @kernel
+def _inputs(source: View, row: int, at: int) -> Vector:
+    return first_lanes(source.width - at, read(source, row, at), splat(0.0))
+
+
+@kernel
+def _size(x: Vector) -> Vector:
+    return maximum(x, splat(0.0) - x)
+
+
+@kernel
+def _largest(op: Arguments, row: int, start: int, end: int) -> float:
+    """It is NaN unless all these inputs are finite."""
+    largest, nothing = splat(1e-20), splat(0.0)
+    for at in range(start, end, LANES):
+        x = _inputs(op.source, row, at)
+        largest, nothing = maximum(_size(x), largest), multiply_add(x, splat(0.0), nothing)
+        if op.limits_pairs:
+            largest = maximum(_size(x + swap_neighbours(x)), largest)
+    return lane_maximum(largest) + lane_sum(nothing)
+
+
+@kernel
 def run_task(op: Arguments, context: Context, row: int, scratch: Pointer) -> None:
-    target, width = pointer(op.target.address, SHORT) + row * op.target.stride, op.source.width
-    largest = total = splat(0.0)
-    for at in range(0, width, LANES):
-        x = first_lanes(width - at, read(op.source, row, at), splat(0.0))
-        size = maximum(x, splat(0.0) - x)
-        largest, total = maximum(largest, size), total + size
-    most_total = 2**31 // 128 - width
-    scale = max(lane_sum(total) / most_total, lane_maximum(largest) / 32766, 1e-30)
-    pointer(op.row_scales, FLOAT)[row] = scale + 0 * lane_sum(total)  # A NaN must not be lost.
-    for at in range(0, width, LANES):
-        store(target + at, read(op.source, row, at) * splat(1 / scale))
+    record = pointer(op.target.address, BYTE) + row * INPUT_BYTES
+    stride = count_rows(op.source, context) * INPUT_BYTES
+    unit = _largest(op, row, 0, op.source.width) / np.float32(LARGEST_MULTIPLIER)
+    for start in range(0, op.source.width, STRIP):
+        multiplier = max(np.ceil(_largest(op, row, start, start + STRIP) / unit), np.float32(1))
+        if MULTIPLIER_IS_PAIR:
+            pointer(record + MULTIPLIER, WORD)[0] = np.int32(multiplier) * 0x10001
+        else:
+            pointer(record + MULTIPLIER, FLOAT)[0] = multiplier
+        pointer(record + ROW_SCALE, FLOAT)[0] = unit / LARGEST_INPUT
+        factor = splat(np.float32(LARGEST_INPUT) / (multiplier * unit))
+        for first in range(0, STRIP, op.group):
+            total = splat(0.0)
+            for at in range(first, first + op.group, LANES):
+                codes = nearest(_inputs(op.source, row, start + at) * factor)
+                store(record + at, codes)
+                total = total + codes
+            pointer(record + GROUP_SUMS, FLOAT)[int(first > 0)] = lane_sum(total) * multiplier
+        record = record + stride

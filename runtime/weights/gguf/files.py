@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
@@ -67,9 +66,11 @@ class Files:
         if info.type not in FLOATS and (info.type not in QUANTIZED or not row_shape):
             raise refusal(f"its tensor {name} has the type {info.type.name}")
         inputs = math.prod(row_shape)
-        if row_shape and (info.shape[-1:] != row_shape or inputs % GGML_QUANT_SIZES[info.type][0]):
-            raise damaged(f"its tensor {name} is {list(info.shape)}, but has {inputs} inputs")
-        count, row_bytes = math.prod(info.shape) // inputs, _bytes(info.type, inputs)
+        if row_shape and info.shape[-1:] != row_shape:
+            raise damaged(
+                f"its tensor {name} is {list(info.shape)}, but should have {inputs} inputs"
+            )
+        count, row_bytes = math.prod(info.shape) // inputs, info._replace(shape=(inputs,)).nbytes
 
         def read(rows: Tensor) -> Tensor | Packed:
             values = read_rows(info.type, self._read(name, row_bytes, rows))
@@ -115,8 +116,7 @@ def _with_factors(stored: Lazy, factors: Lazy) -> Lazy:
     layout = replace(plain, block=LARGEST_GROUP, factor_type=torch.float32)
 
     def read(rows: Tensor) -> Packed:
-        packed = stored.read(rows)
-        assert isinstance(packed, Packed)
+        packed = stored.packed(rows)
         by_block = factors[rows][:, None].repeat(1, math.ceil(inputs / layout.block))
         return Packed(layout, packed.codes, packed.fields | {"factors": by_block})
 
@@ -134,10 +134,5 @@ def _mapped(file: Path) -> np.ndarray:
         raise LoadError(f"Cannot read {file} ({error}).") from error
 
 
-def _bytes(kind: Type, elements: int) -> int:
-    block_elements, block_bytes = GGML_QUANT_SIZES[kind]
-    return elements // block_elements * block_bytes
-
-
 def _end(info: TensorInfo) -> int:
-    return info.offset + _bytes(info.type, math.prod(info.shape))
+    return info.offset + info.nbytes

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from runtime.weights.gguf.pieces import DELTA_NETS
 from runtime.weights.lazy import Lazy, Run
-from runtime.weights.packed import Packed
 
 # These are model types. The converter reorders Nemotron's keys too, but it rotates none.
 _PAIRS_NEIGHBOURS = (
@@ -71,10 +70,7 @@ def _with_order(stored: Lazy, order: Tensor) -> Lazy:
         columns = order.argsort()
         return Lazy(stored.shape, lambda rows: stored[rows][:, columns])
     layout = replace(stored.layout, order=tuple(order.tolist()))
-
-    def read(rows: Tensor) -> Packed:
-        packed = stored.read(rows)
-        assert isinstance(packed, Packed)
-        return replace(packed, layout=layout)
-
-    return Lazy(stored.shape, read, lambda: [Run(layout, stored.shape[0])])
+    runs = [Run(layout, stored.shape[0])]
+    return Lazy(
+        stored.shape, lambda rows: replace(stored.packed(rows), layout=layout), lambda: runs
+    )
