@@ -52,6 +52,10 @@ def tuned_network(
     weights: Weights
     if options.random_weights:
         weights = RandomWeights(device)
+    elif options.gguf:
+        from runtime.weights.gguf.weights import GgufWeights  # `gguf` would slow every start.
+
+        weights = GgufWeights(options.gguf, options.folder, progress, fetch)
     else:
         weights = StoredWeights(options.folder, progress, fetch, config)
     try:

@@ -12,6 +12,10 @@ UNSTATED_LENGTH = 4096
 
 
 def read_config(options: ModelOptions) -> Any:
+    if options.gguf:
+        from runtime.weights.gguf.config import config_from  # `gguf` would slow every start.
+
+        return config_from(options.gguf, options.folder)
     try:
         config = AutoConfig.from_pretrained(options.folder, trust_remote_code=options.remote_code)
     except Exception as error:  # transformers raises many kinds, some from its own dependencies
