@@ -52,7 +52,9 @@ def spread(data: Tensor, bits: int, run: int) -> Tensor:
     as many in the bits above.
     """
     runs = data.unflatten(1, (-1, run))
-    out = runs.new_empty(*runs.shape[:2], 8 // bits, run)
+    if run % 8 == 0:  # Words shift much faster, and the mask clears what crosses between bytes.
+        runs = runs.clone(memory_format=torch.contiguous_format).view(torch.int64)
+    out = runs.new_empty(*runs.shape[:2], 8 // bits, runs.shape[2])
     for index, part in enumerate(out.unbind(2)):
         torch.bitwise_right_shift(runs, index * bits, out=part)
-    return out.bitwise_and_(2**bits - 1).flatten(1)
+    return out.flatten(1).view(torch.uint8).bitwise_and_(2**bits - 1)
