@@ -8,7 +8,7 @@ serve: .venv/installed
 	$(BIN)/reins serve $(MODEL) $(FLAGS)
 
 # Without FLAGS, two files of tests run at a time.
-test: .venv/installed-dev .venv/templates .venv/converter
+test: .venv/installed-dev .venv/templates .venv/converter .venv/vocabularies
 	$(BIN)/pytest $(or $(FLAGS),--numprocesses 2 --dist loadfile)
 
 lint: .venv/installed-dev
@@ -57,4 +57,10 @@ gpu:
 	mkdir -p $@.part
 	tar xzf $| -C $@.part --strip-components 3 --wildcards \
 		'*/llama.cpp/conversion/*' '*/llama.cpp/gguf-py/gguf/*'
+	mv $@.part $@
+
+# llama.cpp keeps some published vocabularies as GGUF, with the tokens that sample texts must give.
+.venv/vocabularies: | .venv/llama.cpp.tar.gz
+	mkdir -p $@.part
+	tar xzf $| -C $@.part --strip-components 4 --wildcards '*/models/ggml-vocab-*'
 	mv $@.part $@
