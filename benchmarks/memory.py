@@ -26,7 +26,9 @@ def main():
     parser.add_argument("--requests", type=int, default=200)
     parser.add_argument("--cache-mib", type=int, default=1024)
     args = parser.parse_args()
-    weights = sum(file.stat().st_size for file in downloaded(args.model).glob("model*.safetensors"))
+    is_file = Path(args.model).is_file()
+    files = [Path(args.model)] if is_file else downloaded(args.model).glob("model*.safetensors")
+    weights = sum(file.stat().st_size for file in files)
     cache = args.cache_mib << 20
     with Server(args.model, "--kv-cache-memory", f"{args.cache_mib}M") as server:
         loaded = peak_bytes(server)

@@ -1,23 +1,59 @@
 """Perplexity on Python's documentation and library, through /v1/completions.
 
-python -m benchmarks.perplexity [URL]
+    python -m benchmarks.perplexity [URL] [--beside GGUF]
+
+With --beside, llama-perplexity scores the text first, and the server is then given the very tokens
+that it used. Like it, we score only the second half of each chunk.
 """
 
+import argparse
 import math
 import random
+import re
 import statistics
-import sys
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
 
 from benchmarks.client import URL, post
 from benchmarks.race import FUNCTIONS, passage
 
-texts = [passage(random.Random(seed), 2000) for seed in range(8)] + [
-    code for _, code in FUNCTIONS[:8]
-]
-reply = post(
-    (sys.argv[1:] or [URL])[0], "/v1/completions", prompt=texts, echo=True, logprobs=0, max_tokens=0
-)
-scores = [
-    score for choice in reply["choices"] for score in choice["logprobs"]["token_logprobs"][1:]
-]
-print(f"perplexity {math.exp(-statistics.mean(scores)):.4f} over {len(scores)} tokens")
+CHUNK = 512
+PEER = Path(__file__).with_name("llama-cpp")
+
+
+def run_peer(gguf, text):
+    """Its perplexity, and its chunks of tokens."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, saved = Path(folder, "text"), Path(folder, "logits")
+        source.write_text(text)
+        flags = ["-f", source, "-c", str(CHUNK), "--no-escape", "--save-all-logits", saved]
+        log = subprocess.check_output([PEER, "perplexity", gguf, *flags], stderr=subprocess.STDOUT)
+        # After eight letters come the chunk's size, the vocabulary's, and the number of chunks.
+        count = np.fromfile(saved, np.int32, 3, offset=8)[2]
+        chunks = np.fromfile(saved, np.int32, count * CHUNK, offset=20).reshape(count, CHUNK)
+    return float(re.search(rb"PPL = ([\d.]+)", log)[1]), chunks.tolist()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("url", nargs="?", default=URL)
+    parser.add_argument("--beside", metavar="GGUF")
+    args = parser.parse_args()
+    prompts = [passage(random.Random(seed), 2000) for seed in range(8)]
+    prompts += [code for _, code in FUNCTIONS[:8]]
+    if args.beside:
+        theirs, prompts = run_peer(args.beside, "\n\n".join(prompts))
+    reply = post(args.url, "/v1/completions", prompt=prompts, echo=True, logprobs=0, max_tokens=0)
+    first = CHUNK // 2 + 1 if args.beside else 1
+    scores = [s for choice in reply["choices"] for s in choice["logprobs"]["token_logprobs"][first:]]
+    ours = math.exp(-statistics.mean(scores))
+    print(f"perplexity {ours:.4f} over {len(scores)} tokens")
+    if args.beside:
+        print(f"llama.cpp's is {theirs:.4f}, so ours differs by {ours / theirs - 1:+.2%}")
+
+
+if __name__ == "__main__":
+    main()
