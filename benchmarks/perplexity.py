@@ -48,7 +48,9 @@ def main():
         theirs, prompts = run_peer(args.beside, "\n\n".join(prompts))
     reply = post(args.url, "/v1/completions", prompt=prompts, echo=True, logprobs=0, max_tokens=0)
     first = CHUNK // 2 + 1 if args.beside else 1
-    scores = [s for choice in reply["choices"] for s in choice["logprobs"]["token_logprobs"][first:]]
+    scores = [
+        s for choice in reply["choices"] for s in choice["logprobs"]["token_logprobs"][first:]
+    ]
     ours = math.exp(-statistics.mean(scores))
     print(f"perplexity {ours:.4f} over {len(scores)} tokens")
     if args.beside:
