@@ -16,7 +16,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from runtime.errors import LoadError
 from runtime.families import describe
-from runtime.layers.parameters import Linear, find
+from runtime.layers.linear import Linear
+from runtime.layers.parameters import find
 from runtime.weights.gguf.blocks import layout_of
 from runtime.weights.gguf.config import config_from
 from runtime.weights.gguf.header import Header, read_header
