@@ -5,9 +5,11 @@ import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from llguidance import LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 from parsers.markers import SEAL, MarkerTokens
 from parsers.shapes import Format, value_ends
@@ -43,7 +45,7 @@ class Vocabulary:
         word = tokenizer.encode("a", add_special_tokens=False).ids
         padded = b"".join(self.bytes[id_] for id_ in word) == b" a"
         self._pads_first_word = padded and tokenizer.decode(word) == "a"
-        self._plain = _without_added_tokens(source)
+        self._plain = _without_added_tokens(tokenizer)
         # Each marker token that a string may hold, as the ordinary tokens that spell it.
         enders = "".join(value_ends(self.format))
         inert = (id_ for id_, seal in self.seals.items() if seal not in enders)
@@ -122,10 +124,8 @@ class TokenDecoder:
 
 
 def _pieces(tokenizer: Tokenizer, source: str, count: int) -> list[bytes]:
-    if (
-        '"ByteLevel"' in (decoder := json.dumps(json.loads(source)["decoder"]))
-        or "ByteFallback" in decoder
-    ):
+    decoder = json.dumps(_stages(tokenizer)["decoder"])
+    if '"ByteLevel"' in decoder or "ByteFallback" in decoder:
         reader = LLTokenizer(source, count, 0, slices=[])
         return [reader.decode_bytes([id_]) for id_ in range(count)]
     # No token is part of a character here, so each is what it adds to a text that has begun.
@@ -134,9 +134,17 @@ def _pieces(tokenizer: Tokenizer, source: str, count: int) -> list[bytes]:
     return [both.removeprefix(first).encode() for first, both in zip(once, twice, strict=True)]
 
 
-def _without_added_tokens(source: str) -> Tokenizer:
+def _stages(tokenizer: Tokenizer) -> dict[str, Any]:
+    """Its JSON without its vocabulary, which takes a second to write and read again."""
+    bare = Tokenizer(BPE())
+    bare.normalizer, bare.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
+    bare.decoder = tokenizer.decoder
+    return dict(json.loads(bare.to_str()))
+
+
+def _without_added_tokens(tokenizer: Tokenizer) -> Tokenizer:
     """Also without the space that some tokenizers put before a text."""
-    parts = json.loads(source) | {"added_tokens": [], "post_processor": None}
+    parts = _stages(tokenizer)
     for stage in ("normalizer", "pre_tokenizer"):
         text = json.dumps(parts[stage]).replace(
             '"add_prefix_space": true', '"add_prefix_space": false'
@@ -144,4 +152,6 @@ def _without_added_tokens(source: str) -> Tokenizer:
         for scheme in ("first", "always"):
             text = text.replace(f'"prepend_scheme": "{scheme}"', '"prepend_scheme": "never"')
         parts[stage] = json.loads(text.replace('"prepend": "\\u2581"', '"prepend": ""'))
-    return Tokenizer.from_str(json.dumps(parts))
+    plain = Tokenizer.from_str(json.dumps(parts))
+    plain.model = tokenizer.model
+    return plain

@@ -56,6 +56,8 @@ class Model:
         self.most_revocable = network.most_revocable
         self.cost_shares = network.cost_shares()
 
+        if not isinstance(ops, TorchOperations):
+            torch.set_num_threads(1)  # The CPU's operations have threads of their own.
         self.pages, self.slots, self.max_length = self._load(options)
         if self.slots:  # The rest are left for snapshots.
             running = min(self.limits.sequences, self.slots - math.ceil(self.slots / 4))
@@ -64,7 +66,7 @@ class Model:
         # `forward` returns before it is done, and its result may be dropped without harm.
         self.asynchronous = self.device.type == "cuda" and self.can_roll_back
         self._run = network.runner()
-        if self.device.type == "cuda" or not isinstance(ops, TorchOperations):
+        if self.device.type == "cuda":
             torch.set_num_threads(1)  # what is left to it is too small to wake threads for
 
     @property

@@ -43,8 +43,8 @@ class EngineError(Exception):
 
 
 class EngineClient:
-    def __init__(self, load: Load | Check, stall_seconds: float = math.inf) -> None:
-        """Starts the process, which loads the weights while the caller does other things."""
+    def __init__(self, stall_seconds: float = math.inf) -> None:
+        """Starts the process, which imports torch while the caller finds the model."""
         self.stats = Stats()
         self.fault: str | None = None  # why the engine is gone
         self._stall_seconds = stall_seconds
@@ -63,7 +63,11 @@ class EngineClient:
                 # Idle BLAS threads would only spin beside the kernels' own.
                 env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
             )
-        self._socket.sendall(frame(load))
+
+    def begin(self, job: Load | Check) -> None:
+        """The engine works on it while the caller does other things."""
+        with contextlib.suppress(ConnectionError):  # Its death is reported with its answer.
+            self._socket.sendall(frame(job))
 
     @property
     def open_requests(self) -> list[Request]:

@@ -112,7 +112,7 @@ class CpuOperations(Operations):
         experts: int = 1,
         gate: Activation | None = None,
     ) -> Matrix:
-        return pack(self._arena, weight, bias, self.dtype, experts, gate)
+        return pack(self._arena, self._workers.count, weight, bias, self.dtype, experts, gate)
 
     def vector(self, weight: Tensor) -> Tensor:
         return self._arena.zeros(*weight.shape, dtype=torch.float32).copy_(weight)

@@ -1,5 +1,7 @@
 """Lays a matrix out as `tiles` or `strips` describes, a few rows at a time."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 from torch import Tensor
 
@@ -12,10 +14,12 @@ from runtime.weights.packed import STRIP, Packed
 from runtime.weights.planes import to_planes
 
 PADDING = -1
+MOST_THREADS = 4  # Each holds a chunk, and more would only wait for the GIL.
 
 
 def pack(
     arena: Arena,
+    threads: int,
     weight: Lazy,
     bias: Tensor | None,
     dtype: torch.dtype,
@@ -27,12 +31,18 @@ def pack(
     order = _column_order(count // experts, experts, gate is not None)
     size = layout.row_bytes(inputs) if layout else round_up(inputs, 2) * dtype.itemsize
     tasks = arena.zeros(len(order) // TASK_COLUMNS, TASK_COLUMNS * size, dtype=torch.uint8)
-    for columns in chunks(len(order), weight.shape):
+
+    @torch.inference_mode()
+    def write(columns: Tensor) -> None:
         out = tasks.narrow(0, int(columns[0]) // TASK_COLUMNS, len(columns) // TASK_COLUMNS)
         if layout:
             _write_strips(weight.packed(order[columns].clamp(min=0)), order[columns], out)
         else:
             _write_panels(_padded(weight, order[columns]).to(dtype), out)
+
+    # Torch's own threads gain little on operations as small as these.
+    with ThreadPoolExecutor(min(threads, MOST_THREADS)) as pool:
+        list(pool.map(write, chunks(len(order), weight.shape)))
     if bias is not None:
         bias = arena.zeros(len(order), dtype=torch.float32).copy_(_padded(bias, order))
     return Matrix(tasks, bias, layout, inputs, count // experts, experts, gate)

@@ -81,8 +81,8 @@ class Packed:
     codes: Tensor  # uint8 [rows, inputs], a byte for each
     fields: dict[str, Tensor]  # [rows, groups or blocks]; the last of those may be partial
 
-    def __getitem__(self, rows: Tensor | slice) -> "Packed":
-        return self.map(lambda tensor: tensor[rows])
+    def __getitem__(self, rows: Tensor) -> "Packed":
+        return self.map(lambda tensor: tensor.index_select(0, rows))
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Packed":
         fields = {name: function(tensor) for name, tensor in self.fields.items()}

@@ -12,15 +12,15 @@ Progress = Callable[[float], None]  # called with the share that is done
 Fetch = Callable[[list[str]], None]  # called with the names of files that are not there yet
 Shape = tuple[int, ...]
 
-MAPPED_BYTES = 128 << 20  # What is read stays resident until its file is closed.
-
 
 def no_fetch(_names: list[str]) -> None:
     """For a folder that has all that it will get."""
 
 
 class Weights(ABC):
-    """Memory is planned before `download`, so only `read` may need the large files."""
+    """Memory is planned before `download`, so only `read` may need the large files.
+    Several threads may call that at once.
+    """
 
     format: str  # in a few words, such as "GGUF Q4_K_M" or "AWQ"
 

@@ -38,18 +38,19 @@ def check(
     from server.errors import StartError
 
     try:
-        checkpoint = locate(model, revision, trust_remote_code)
-        options = ModelOptions(
-            checkpoint.folder,
-            device,
-            dtype,
-            max_model_len,
-            kv_cache_memory,
-            quantize=quantize,
-            remote_code=trust_remote_code,
-            gguf=checkpoint.gguf,
-        )
-        with EngineClient(Check(options)) as engine:
+        with EngineClient() as engine:
+            checkpoint = locate(model, revision, trust_remote_code)
+            options = ModelOptions(
+                checkpoint.folder,
+                device,
+                dtype,
+                max_model_len,
+                kv_cache_memory,
+                quantize=quantize,
+                remote_code=trust_remote_code,
+                gguf=checkpoint.gguf,
+            )
+            engine.begin(Check(options))
             tool_format, text_problem = _check_text(checkpoint, trust_remote_code)
             report = asyncio.run(engine.report())
     except (StartError, EngineError) as error:

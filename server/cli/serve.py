@@ -114,7 +114,7 @@ def serve(
             raise StartError(
                 f"Anyone who reaches {host} could use this. Pass --api-key or --allow-no-api-key."
             )
-        with ExitStack() as loading:
+        with EngineClient(stall_timeout) as engine, ExitStack() as loading:
             listener = bind(host, port)
             loading.enter_context(answering(listener))
             checkpoint = locate(model, revision, trust_remote_code)
@@ -132,17 +132,17 @@ def serve(
                 random_weights,
                 checkpoint.gguf,
             )
-            with EngineClient(Load(options, drafts, settings.json_logs), stall_timeout) as engine:
-                # Imported only now, while the engine is importing torch on another core.
-                from server.launch import run
-                from server.prompt.language import read_text
+            engine.begin(Load(options, drafts, settings.json_logs))
+            # Imported only now, while the engine is importing torch on another core.
+            from server.launch import run
+            from server.prompt.language import read_text
 
-                configure_logs(settings.json_logs)
-                text = read_text(
-                    checkpoint.folder, format, chat_template, trust_remote_code, checkpoint.metadata
-                )
-                life = run(engine, checkpoint, text, listener, settings, on_ready=loading.close)
-                raise typer.Exit(asyncio.run(life))
+            configure_logs(settings.json_logs)
+            text = read_text(
+                checkpoint.folder, format, chat_template, trust_remote_code, checkpoint.metadata
+            )
+            life = run(engine, checkpoint, text, listener, settings, on_ready=loading.close)
+            raise typer.Exit(asyncio.run(life))
     except (StartError, EngineError) as error:
         if settings.json_logs:
             logging.getLogger("reins").error("%s", error)

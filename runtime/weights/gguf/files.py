@@ -15,7 +15,7 @@ from runtime.weights.gguf.header import Header, TensorInfo
 from runtime.weights.gguf.metadata import damaged
 from runtime.weights.lazy import Lazy, Run
 from runtime.weights.packed import LARGEST_GROUP, Packed
-from runtime.weights.source import MAPPED_BYTES, Fetch, Progress, Shape
+from runtime.weights.source import Fetch, Progress, Shape
 
 
 class Files:
@@ -23,9 +23,7 @@ class Files:
         self._header = header
         self._folder = folder
         self._progress = progress
-        self._unread = dict.fromkeys(header.tensors)
-        self._maps: dict[str, np.ndarray] = {}
-        self._mapped = 0
+        self._unread = dict.fromkeys(header.tensors, True)
 
     def __contains__(self, name: str) -> bool:
         return name in self._header.tensors
@@ -55,9 +53,7 @@ class Files:
                     "does. Download it again."
                 )
 
-    def close(self) -> list[str]:
-        """Returns the names that were never read."""
-        self._maps = {}
+    def unread(self) -> list[str]:
         return list(self._unread)
 
     def rows(self, name: str, row_shape: Shape) -> Lazy:
@@ -96,14 +92,9 @@ class Files:
     def _read(self, name: str, row_bytes: int, rows: Tensor) -> Tensor:
         """A copy of these rows, as uint8 [rows, bytes]."""
         info = self._header.tensors[name]
-        if self._mapped > MAPPED_BYTES:
-            self._maps, self._mapped = {}, 0
+        if self._unread.pop(name, False):
             self._progress(1 - len(self._unread) / len(self._header.tensors))
-        if info.file not in self._maps:
-            self._maps[info.file] = _mapped(self._folder / info.file)
-        self._unread.pop(name, None)
-        self._mapped += len(rows) * row_bytes
-        stored = self._maps[info.file][info.offset : _end(info)].reshape(-1, row_bytes)
+        stored = _mapped(self._folder / info.file, info).reshape(-1, row_bytes)
         return torch.from_numpy(stored.take(rows.numpy(), axis=0))
 
     def _missing(self) -> list[str]:
@@ -127,9 +118,10 @@ def _factors_name(name: str) -> str:
     return name.removesuffix(".weight") + ".scale"
 
 
-def _mapped(file: Path) -> np.ndarray:
+def _mapped(file: Path, info: TensorInfo) -> np.ndarray:
+    """What is read from it stays resident only while this lives."""
     try:
-        return np.asarray(np.memmap(file, np.uint8, "r"))
+        return np.asarray(np.memmap(file, np.uint8, "r", info.offset, info.nbytes))
     except OSError as error:
         raise LoadError(f"Cannot read {file} ({error}).") from error
 

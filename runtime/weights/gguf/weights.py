@@ -86,7 +86,7 @@ class GgufWeights(Weights):
     def finish(self) -> list[str]:
         self._tensor.cache_clear()
         self._progress(1)
-        return [name for name in self._files.close() if not self._is_unused(name)]
+        return [name for name in self._files.unread() if not self._is_unused(name)]
 
     def _describe(self, name: str, shape: Shape) -> Lazy:
         stored = gguf_name(name, self._config.model_type)
