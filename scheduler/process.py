@@ -4,6 +4,10 @@ The main thread runs steps. Another reads the socket, and ends the process when 
 """
 
 import gc
+
+if __name__ == "__main__":
+    gc.disable()  # Collecting would take a quarter of the time that the imports do.
+
 import logging
 import os
 import pickle
@@ -184,6 +188,8 @@ def _start(engine: Engine, request: Request, guide: Guide | Exception | None) ->
 
 
 def main() -> None:
+    gc.freeze()
+    gc.enable()
     # A supervisor signals every process of a service, but the server may still be draining.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:

@@ -15,7 +15,7 @@ from runtime.cpu import target
 log = logging.getLogger("reins")
 
 
-def _digest(text: bytes) -> str:
+def digest(text: bytes) -> str:
     return hashlib.sha256(text).hexdigest()[:12]
 
 
@@ -26,9 +26,13 @@ def _version() -> int:
         folder.parent / "batch.py",
         folder.parent / "geometry.py",
         folder.parent / "weights" / "packed.py",
+        folder.parent / "weights" / "planes.py",
     ]
     sources = b"".join(file.read_bytes() for file in files)
-    return int(_digest(sources + f"{target.LANES} {target.NATIVE_PAIRS}".encode()), 16)
+    return int(
+        digest(sources + f"{target.LANES} {target.NATIVE_PAIRS} {target.BYTE_PRODUCTS}".encode()),
+        16,
+    )
 
 
 # Numba's cache notices changes to a function's own file and closure, but not to what it calls.
@@ -41,7 +45,7 @@ def compile_cached(
 ) -> Any:
     """`compiler` is `njit` or `cfunc`."""
     # Each gets an index of its own, since two processes that write to one can mix up its entries.
-    function.__qualname__ = f"{name}.{_digest(str(signature).encode())}"
+    function.__qualname__ = f"{name}.{digest(str(signature).encode())}"
     try:
         return compiler(signature, cache=True, **options)(function)
     except Exception as error:  # Reading a damaged pickle may raise anything.

@@ -13,6 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from runtime.cpu.bytewise import BYTES, I8, emit_dots
+from runtime.cpu.compiling import VERSION, compile_cached, digest
 from runtime.cpu.machine import I32, I64, OPTIONS, emit_prefetch
 from runtime.cpu.strips import STEPS, Strip, record_bytes
 from runtime.cpu.target import LANES, PAIRED_OPERANDS, TASK_COLUMNS
@@ -55,19 +56,30 @@ class Unpacking(NamedTuple):
     out: Any
 
 
+# Numba's cache is keyed by a function's closure, which can hold a name but not an emitter.
+_EMITTERS: dict[str, Callable[[Any, list[Any]], None]] = {}
+
+
+@intrinsic(prefer_literal=True)
+def _emitted(_: Any, name: Any, values: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, given: Any) -> None:
+        _EMITTERS[name.literal_value](builder, cgutils.unpack_tuple(builder, given[1]))
+
+    return types.void(name, values), emit
+
+
 @cache
 def compiled(layout: Layout, emit: Callable[..., None], arguments: Any) -> Any:
-    """A C function of int64 `arguments`. It compiles too quickly to be worth a place on disk."""
-    given = types.UniTuple(types.int64, len(arguments._fields))
+    """A C function of int64 `arguments`."""
+    name, version = f"{emit.__name__}.{digest(repr(layout).encode())}", VERSION
+    _EMITTERS[name] = lambda builder, values: emit(builder, layout, arguments(*values))
 
-    @intrinsic
-    def body(_: Any, values: Any) -> Any:
-        def generate(_context: Any, builder: Any, _signature: Any, packed: Any) -> None:
-            emit(builder, layout, arguments(*cgutils.unpack_tuple(builder, packed[0])))
+    def run(values: tuple[int, ...]) -> None:
+        _ = version
+        _emitted(name, values)
 
-        return types.void(given), generate
-
-    return cfunc(types.void(given), **OPTIONS)(lambda values: body(values))
+    signature = types.void(types.UniTuple(types.int64, len(arguments._fields)))
+    return compile_cached(cfunc, run, signature, name, **OPTIONS)
 
 
 def product_address(layout: Layout) -> int:

@@ -46,12 +46,8 @@ class Entry(NamedTuple):
         return _DTYPES[self.type_name]
 
     def mapped(self) -> Tensor:
-        """Only the pages that are touched become resident, and only while this view lives."""
-        count, skipped = math.prod(self.shape), self.offset % mmap.ALLOCATIONGRANULARITY
-        size, start = skipped + count * self.dtype.itemsize, self.offset - skipped
-        with self.file.open("rb") as stream:
-            data = mmap.mmap(stream.fileno(), size, access=mmap.ACCESS_COPY, offset=start)
-        return torch.frombuffer(data, dtype=self.dtype, offset=skipped).view(self.shape)
+        data = map_bytes(self.file, self.offset, math.prod(self.shape) * self.dtype.itemsize)
+        return torch.frombuffer(data, dtype=self.dtype).view(self.shape)
 
     def with_shape(self, shape: Shape) -> "Entry":
         if self.shape != shape:
@@ -69,6 +65,19 @@ class Entry(NamedTuple):
             f"Tensor {self.name} is {self.type_name} {list(self.shape)}, but {reason}. "
             "Check that the files belong together."
         )
+
+
+def map_bytes(file: Path, offset: int, size: int) -> memoryview:
+    """Only the pages that are touched become resident, and only while this view lives."""
+    skipped = offset % mmap.ALLOCATIONGRANULARITY
+    try:
+        with file.open("rb") as stream:
+            data = mmap.mmap(
+                stream.fileno(), skipped + size, access=mmap.ACCESS_COPY, offset=offset - skipped
+            )
+    except (OSError, ValueError) as error:
+        raise LoadError(f"Cannot read {file} ({error}). Download it again.") from error
+    return memoryview(data)[skipped:]
 
 
 def read_header(file: Path) -> list[Entry]:

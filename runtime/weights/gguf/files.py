@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from runtime.errors import LoadError, refusal
+from runtime.weights.files import map_bytes
 from runtime.weights.gguf.blocks import FLOATS, QUANTIZED, layout_of, read_rows
 from runtime.weights.gguf.header import Header, TensorInfo
 from runtime.weights.gguf.metadata import damaged
@@ -94,8 +94,8 @@ class Files:
         info = self._header.tensors[name]
         if self._unread.pop(name, False):
             self._progress(1 - len(self._unread) / len(self._header.tensors))
-        stored = _mapped(self._folder / info.file, info).reshape(-1, row_bytes)
-        return torch.from_numpy(stored.take(rows.numpy(), axis=0))
+        data = map_bytes(self._folder / info.file, info.offset, info.nbytes)
+        return torch.frombuffer(data, dtype=torch.uint8).view(-1, row_bytes).index_select(0, rows)
 
     def _missing(self) -> list[str]:
         return [name for name in self._header.files if not (self._folder / name).is_file()]
@@ -116,14 +116,6 @@ def _with_factors(stored: Lazy, factors: Lazy) -> Lazy:
 
 def _factors_name(name: str) -> str:
     return name.removesuffix(".weight") + ".scale"
-
-
-def _mapped(file: Path, info: TensorInfo) -> np.ndarray:
-    """What is read from it stays resident only while this lives."""
-    try:
-        return np.asarray(np.memmap(file, np.uint8, "r", info.offset, info.nbytes))
-    except OSError as error:
-        raise LoadError(f"Cannot read {file} ({error}).") from error
 
 
 def _end(info: TensorInfo) -> int:
