@@ -59,7 +59,7 @@ binding.initialize_all_asmprinters()
 triple, module, word = "aarch64-linux-gnu", ir.Module(), ir.IntType(64)
 assert target.has_sdot(triple, "neoverse-n1", "") and not target.has_sdot(triple, "cortex-a72", "")
 for name in ("Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "FP8"):
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [word] * 7), name)
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [word] * len(Product._fields)), name)
     builder = ir.IRBuilder(function.append_basic_block())
     emit_product(builder, LAYOUTS[name], Product(*function.args))
     builder.ret_void()

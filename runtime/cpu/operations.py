@@ -41,7 +41,7 @@ from runtime.cpu.machine import BFLOAT, FLOAT
 from runtime.cpu.packed_product import INPUT_BYTES, product_address, unpacking_address
 from runtime.cpu.packing import pack
 from runtime.cpu.program import Program, Workers
-from runtime.cpu.strips import byte_values
+from runtime.cpu.strips import BANDS, byte_values
 from runtime.cpu.target import PAIRED_OPERANDS, PANEL, TASK_COLUMNS
 from runtime.cpu.views import View
 from runtime.geometry import IDENTITY, Activation, Convolution, Geometry, Heads, Recurrence, Routing
@@ -171,6 +171,7 @@ class CpuOperations(Operations):
             embed,
             table=table.weight.data_ptr(),
             column_bytes=table.weight.shape[1] // TASK_COLUMNS,
+            band_stride=table.weight.nbytes // BANDS,
             unpacking=unpacking_address(table.layout) if table.layout else 0,
             first=columns.start,
             scale=scale,
@@ -267,6 +268,7 @@ class CpuOperations(Operations):
             quantized=x.memory.dtype == torch.int8,
             depth=round_up(matrix.inputs, 2),
             column_bytes=matrix.weight.shape[1] // TASK_COLUMNS,
+            band_stride=matrix.weight.nbytes // BANDS,
             column_tasks=len(matrix.weight) // matrix.experts,
             scale=scale,
             add=out is add_to,

@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 from runtime.cpu.bytewise import BYTES, I8, emit_dots
 from runtime.cpu.compiling import VERSION, compile_cached, digest
 from runtime.cpu.machine import I32, I64, OPTIONS, emit_prefetch
-from runtime.cpu.strips import STEPS, Strip, record_bytes
+from runtime.cpu.strips import BAND, BANDS, STEPS, Strip, record_bytes
 from runtime.cpu.target import LANES, PAIRED_OPERANDS, TASK_COLUMNS
 from runtime.cpu.tiles import CACHE_LINE, add_product, dot_pairs
 from runtime.cpu.vectors import FLOATS, WORDS, emit_load, emit_multiply_add, emit_splat
@@ -26,8 +26,7 @@ from runtime.weights.planes import WORD_BYTES
 # strip's multiplier, times the row's scale. Each group's sum is of its bytes times the multiplier.
 MULTIPLIER, ROW_SCALE, GROUP_SUMS = (STRIP + 4 * index for index in range(3))
 INPUT_BYTES = STRIP + 16
-VECTORS = 2 if LANES == 16 else 1  # of columns at a time; their weights take half of the registers
-PREFETCH_BYTES = 4096
+PREFETCH_BYTES = 4096 // BANDS
 
 HEIGHT = 3  # rows at a time
 
@@ -39,9 +38,10 @@ class Product(NamedTuple):
     """The arguments of the compiled function. It adds to float32 sums, [rows, TASK_COLUMNS]."""
 
     weights: Any  # a task's first record
+    band_stride: Any  # in bytes, as the others are
     strips: Any
     inputs: Any
-    row_stride: Any  # in bytes
+    row_stride: Any
     strip_stride: Any
     rows: Any
     sums: Any
@@ -50,7 +50,7 @@ class Product(NamedTuple):
 class Unpacking(NamedTuple):
     """The arguments of the function that writes a strip as float32, [STRIP, LANES]."""
 
-    weights: Any
+    weights: Any  # a band's first record
     strip: Any
     column: Any
     out: Any
@@ -103,21 +103,18 @@ def emit_product(builder: Any, layout: Layout, given: Product) -> None:
 
 def _emit_strips(builder: Any, layout: Layout, given: Product, rest: int) -> None:
     weights = builder.inttoptr(given.weights, I8.as_pointer())
-    passes = TASK_COLUMNS // (VECTORS * LANES)
-    pass_bytes = record_bytes(layout) // (layout.period // STRIP * passes)
+    strip_bytes = record_bytes(layout) // (layout.period // STRIP)
     with (
         cgutils.for_range(builder, given.strips) as strip,
-        cgutils.for_range(builder, I64(passes)) as part,
+        cgutils.for_range(builder, I64(BANDS)) as band,
     ):
-        number = _advanced(builder, part.index, strip.index, I64(passes))
-        current = builder.gep(weights, [builder.mul(number, I64(pass_bytes))])
-        for line in range(0, pass_bytes, CACHE_LINE):
+        records = builder.gep(weights, [builder.mul(band.index, given.band_stride)])
+        current = builder.gep(records, [builder.mul(strip.index, I64(strip_bytes))])
+        for line in range(0, strip_bytes, CACHE_LINE):
             emit_prefetch(builder, builder.gep(current, [I64(PREFETCH_BYTES + line)]))
-        columns = [
-            _advanced(builder, I64(vector * LANES), part.index, I64(VECTORS * LANES))
-            for vector in range(VECTORS)
-        ]
-        strips = [Strip(builder, layout, weights, strip.index, column) for column in columns]
+        firsts = [I64(first) for first in range(0, BAND, LANES)]
+        strips = [Strip(builder, layout, records, strip.index, first) for first in firsts]
+        columns = [_advanced(builder, first, band.index, I64(BAND)) for first in firsts]
         inputs = _advanced(builder, given.inputs, strip.index, given.strip_stride)
         for load in _loaders(layout):
             products = [load(builder, each) for each in strips]
@@ -228,8 +225,8 @@ def _add_scaled(builder: Any, totals: list[Any], terms: list[Any], factor: Any) 
 
 def _emit_unpacking(builder: Any, layout: Layout, given: Unpacking) -> None:
     """The arithmetic is that of `Packed.unpack`, so the bits are too."""
-    task = builder.inttoptr(given.weights, I8.as_pointer())
-    strip = Strip(builder, layout, task, given.strip, given.column)
+    band = builder.inttoptr(given.weights, I8.as_pointer())
+    strip = Strip(builder, layout, band, given.strip, given.column)
     out = builder.inttoptr(given.out, FLOATS.as_pointer())
     widen = builder.sext if strip.values[0] < 0 else builder.zext
     for at in range(STRIP):

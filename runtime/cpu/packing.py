@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from runtime.cpu.arena import Arena, round_up
+from runtime.cpu.strips import BAND, BANDS
 from runtime.cpu.target import LANES, PANEL, TASK_COLUMNS
 from runtime.geometry import Activation
 from runtime.operations import Matrix
@@ -26,7 +27,7 @@ def pack(
     experts: int,
     gate: Activation | None,
 ) -> Matrix:
-    """Its weight is bytes, [tasks, the size of TASK_COLUMNS columns]."""
+    """Its weight is bytes, with a row of the size of TASK_COLUMNS columns for each task."""
     (count, inputs), layout = weight.shape, weight.layout
     order = _column_order(count // experts, experts, gate is not None)
     size = layout.row_bytes(inputs) if layout else round_up(inputs, 2) * dtype.itemsize
@@ -34,11 +35,12 @@ def pack(
 
     @torch.inference_mode()
     def write(columns: Tensor) -> None:
-        out = tasks.narrow(0, int(columns[0]) // TASK_COLUMNS, len(columns) // TASK_COLUMNS)
+        own = slice(int(columns[0]) // TASK_COLUMNS, int(columns[-1]) // TASK_COLUMNS + 1)
         if layout:
-            _write_strips(weight.packed(order[columns].clamp(min=0)), order[columns], out)
+            rows = weight.packed(order[columns].clamp(min=0))
+            _write_strips(rows, order[columns], tasks.view(BANDS, len(tasks), -1)[:, own])
         else:
-            _write_panels(_padded(weight, order[columns]).to(dtype), out)
+            _write_panels(_padded(weight, order[columns]).to(dtype), tasks[own])
 
     # Torch's own threads gain little on operations as small as these.
     with ThreadPoolExecutor(min(threads, MOST_THREADS)) as pool:
@@ -68,11 +70,13 @@ def _write_strips(rows: Packed, order: Tensor, out: Tensor) -> None:
         strips = len(order), rows.codes.shape[1] // STRIP, -1
         planes = [plane.view(strips) for plane in to_planes(rows.codes, layout.bits)]
         parts.append(torch.cat(planes, dim=2) if len(planes) > 1 else planes[0])
-    records, start = out.view(len(out), rows.codes.shape[1] // layout.period, -1), 0
+    periods, start = rows.codes.shape[1] // layout.period, 0
+    records = out.transpose(0, 1).unflatten(2, (periods, -1))
     for part in parts:
-        own = part.reshape(len(out), TASK_COLUMNS, records.shape[1], -1).permute(0, 2, 3, 1)
-        end = start + own[0, 0].nbytes
-        records[:, :, start:end].view(part.dtype).unflatten(2, (-1, TASK_COLUMNS)).copy_(own)
+        own = part.reshape(-1, BANDS, BAND, periods, part.numel() // len(order) // periods)
+        end = start + own.shape[-1] * BAND * part.itemsize
+        target = records[..., start:end].view(part.dtype).unflatten(3, (-1, BAND))
+        target.copy_(own.permute(0, 1, 3, 4, 2))
         start = end
 
 

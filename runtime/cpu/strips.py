@@ -1,8 +1,9 @@
 """How a packed matrix lies in memory, and the LLVM IR that unpacks one strip of it.
 
-A task's columns lie together, as one record for each period of the layout. A record has each field
-as [groups or blocks, COLUMNS], and then the codes as [strips, words, COLUMNS]. A strip's words are
-those of each plane in turn. FP8 codes are [inputs, COLUMNS] bytes instead.
+A task's columns are cut into BANDS, and the matrix is [BANDS, tasks, periods] of records. So a
+thread reads several ascending streams, which keeps memory busier than one. A record has each field
+as [groups or blocks, BAND], and then the codes as [strips, words, BAND]. A strip's words are those
+of each plane in turn. FP8 codes are [inputs, BAND] bytes instead.
 """
 
 from functools import reduce
@@ -20,11 +21,13 @@ from runtime.weights.packed import STRIP, Layout
 from runtime.weights.planes import WORD_BYTES, planes_of
 
 STEPS = STRIP // WORD_BYTES  # A step is the four inputs whose weights fill a lane.
+BAND = 2 * LANES if LANES == 16 else LANES  # columns, whose strip fills half of the registers
+BANDS = TASK_COLUMNS // BAND
 E4M3_SHORTFALL = 256.0
 
 
 def record_bytes(layout: Layout) -> int:
-    return layout.period_bytes * TASK_COLUMNS
+    return layout.period_bytes * BAND
 
 
 def byte_values(layout: Layout) -> range:
@@ -38,12 +41,12 @@ class Strip:
     times its `scale`, plus its `offset`.
     """
 
-    def __init__(self, builder: Any, layout: Layout, task: Any, index: Any, column: Any) -> None:
-        """`task` points to the first record of a task, in which these start at `column`."""
+    def __init__(self, builder: Any, layout: Layout, band: Any, index: Any, column: Any) -> None:
+        """`band` points to a band's first record, in which these start at `column`."""
         self._builder, self._layout, self._column = builder, layout, column
         strips = I64(layout.period // STRIP)
         start = builder.mul(builder.udiv(index, strips), I64(record_bytes(layout)))
-        self._record, self._index = builder.gep(task, [start]), builder.urem(index, strips)
+        self._record, self._index = builder.gep(band, [start]), builder.urem(index, strips)
         sizes = [
             layout.period // each.inputs * each.dtype.itemsize for each in layout.fields.values()
         ]
@@ -105,8 +108,8 @@ class Strip:
 
     def _element(self, name: str, index: Any, size: int) -> Any:
         builder = self._builder
-        within = builder.add(builder.mul(index, I64(TASK_COLUMNS)), self._column)
-        start = I64(self._starts[name] * TASK_COLUMNS)
+        within = builder.add(builder.mul(index, I64(BAND)), self._column)
+        start = I64(self._starts[name] * BAND)
         return builder.gep(self._record, [builder.add(start, builder.mul(within, I64(size)))])
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from runtime.cpu.instructions import Address, Context
 from runtime.cpu.machine import Pointer, address_of, call_address, kernel, pointer
+from runtime.cpu.strips import BAND
 from runtime.cpu.target import LANES, PANEL, TASK_COLUMNS
 from runtime.cpu.tiles import panel_offset
 from runtime.cpu.vectors import load_one
@@ -18,6 +19,7 @@ SCRATCH_SIZE = STRIP * LANES
 class Arguments(NamedTuple):
     table: Address
     column_bytes: int
+    band_stride: int  # see `strips`
     unpacking: Address  # the function that unpacks a strip, if the table is packed
     first: int  # of the token's values that are wanted
     scale: float
@@ -34,10 +36,10 @@ def _value(op: Arguments, context: Context, token: int, at: int, strip: Pointer)
     if not op.unpacking:
         panel = pointer(op.table + token // PANEL * PANEL * op.column_bytes, context.stored)
         return load_one(panel + panel_offset(at, token % PANEL, context.stored))
-    column, lane = token % TASK_COLUMNS, token % LANES
+    task, column, lane = token // TASK_COLUMNS, token % TASK_COLUMNS, token % LANES
     if at == op.first or at % STRIP == 0:
-        task = op.table + (token - column) * op.column_bytes
-        call_address(op.unpacking, ((task, at // STRIP, column - lane, address_of(strip)),))
+        band = op.table + column // BAND * op.band_stride + task * BAND * op.column_bytes
+        call_address(op.unpacking, ((band, at // STRIP, column % BAND - lane, address_of(strip)),))
     return strip[at % STRIP * LANES + lane]
 
 

@@ -7,6 +7,7 @@ from runtime.cpu.instructions import Address, Context
 from runtime.cpu.kernels.group import active_experts, expert_rows
 from runtime.cpu.machine import FLOAT, Pointer, address_of, call_address, kernel, pointer
 from runtime.cpu.packed_product import INPUT_BYTES, ROW_SCALE
+from runtime.cpu.strips import BANDS
 from runtime.cpu.target import LANES, PANEL, TASK_COLUMNS, TASK_PANELS, TILE_ROWS
 from runtime.cpu.tiles import Grid, multiply
 from runtime.cpu.vectors import Vector, load, splat, store
@@ -29,6 +30,7 @@ class Arguments(NamedTuple):
     quantized: bool  # whether the source comes from `quantize`
     depth: int
     column_bytes: int
+    band_stride: int  # see `strips`
     column_tasks: int  # for each expert
     scale: float
     add: bool
@@ -82,13 +84,15 @@ def _multiply_packed(
         row_stride, strip_stride = INPUT_BYTES, INPUT_BYTES * count_rows(op.source, context)
     for at in range(0, rows * TASK_COLUMNS, LANES):
         store(sums + at, splat(0.0))
-    weights, strips = op.weight + column * op.column_bytes, (op.depth + STRIP - 1) // STRIP
+    weights, strips = op.weight + column // BANDS * op.column_bytes, (op.depth + STRIP - 1) // STRIP
     parts = (rows + PACKED_ROWS - 1) // PACKED_ROWS
     for part in range(parts):
         start, end = rows * part // parts, rows * (part + 1) // parts
         inputs, own = op.source.address + (first + start) * row_stride, sums + start * TASK_COLUMNS
-        given = weights, strips, inputs, row_stride, strip_stride, end - start, address_of(own)
-        call_address(op.product, (given,))
+        matrix = weights, op.band_stride, strips
+        call_address(
+            op.product, ((*matrix, inputs, row_stride, strip_stride, end - start, address_of(own)),)
+        )
 
 
 @kernel
