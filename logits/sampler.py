@@ -75,12 +75,16 @@ def _sample(logits: Tensor, settings: Sequence[Sampling], draws: Sequence[float]
 
 def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """As `topk`. They all lie in the blocks with the highest maxima."""
-    blocks = _blocks(values)
-    if blocks.shape[2] == 1 or blocks.shape[1] < 4 * count:
+    size = values.shape[1]
+    if size < max(BLOCK, 4 * count) * BLOCK:
         return values.topk(count)
+    if size % BLOCK:
+        values = torch.nn.functional.pad(values, (0, -size % BLOCK), value=-math.inf)
+    blocks = _blocks(values)
     best = blocks.amax(dim=2).topk(count).indices
     top, at = blocks[torch.arange(len(best))[:, None], best].flatten(1).topk(count)
-    return top, best.gather(1, at // BLOCK) * BLOCK + at % BLOCK
+    # Padding is taken only where it ties with tokens that are ruled out.
+    return top, (best.gather(1, at // BLOCK) * BLOCK + at % BLOCK).clamp_(max=size - 1)
 
 
 def _first_largest(values: Tensor) -> tuple[Tensor, Tensor]:

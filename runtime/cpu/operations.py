@@ -77,6 +77,7 @@ class CpuOperations(Operations):
         rooms = [
             max_rows * TASK_COLUMNS,
             embed.SCRATCH_SIZE,
+            quantize.SCRATCH_SIZE,
             choose.scratch_size(geometry.routing.experts if geometry.routing else 0),
             *(attend.scratch_size(h.group, round_up(h.size, PANEL)) for h in geometry.attention),
             *(
@@ -411,6 +412,8 @@ class CpuOperations(Operations):
         )
 
     def _quantized(self, x: Buffer, layout: Layout) -> Buffer:
+        if x.width > quantize.WIDEST:
+            raise ValueError(f"a packed matrix can have {quantize.WIDEST} inputs at most")
         out = self._like(x, quantize, math.ceil(x.width / STRIP) * INPUT_BYTES, torch.int8)
         self._record(
             quantize,

@@ -26,6 +26,9 @@ from runtime.cpu.vectors import (
 from runtime.cpu.views import View, count_rows, read, task_for_each_row
 from runtime.weights.packed import STRIP
 
+WIDEST = 1 << 20  # inputs
+SCRATCH_SIZE = 2 * WIDEST // STRIP
+
 
 class Arguments(NamedTuple):
     target: View  # First, or Numba would take other kernels' arguments for a subtype of these.
@@ -48,14 +51,17 @@ def _size(x: Vector) -> Vector:
 
 
 @kernel
-def _largest(op: Arguments, row: int, start: int, end: int) -> float:
-    """It is NaN unless all these inputs are finite."""
+def _measure(op: Arguments, row: int, sizes: Pointer) -> float:
+    """Writes each strip's largest size. Returns the row's, or NaN unless it is all finite."""
     largest, nothing = splat(1e-20), splat(0.0)
-    for at in range(start, end, LANES):
-        x = _inputs(op.source, row, at)
-        largest, nothing = maximum(_size(x), largest), multiply_add(x, splat(0.0), nothing)
-        if op.limits_pairs:
-            largest = maximum(_size(x + swap_neighbours(x)), largest)
+    for start in range(0, op.source.width, STRIP):
+        own = splat(1e-20)
+        for at in range(0, STRIP, LANES):
+            x = _inputs(op.source, row, start + at)
+            own, nothing = maximum(_size(x), own), multiply_add(x, splat(0.0), nothing)
+            if op.limits_pairs:
+                own = maximum(_size(x + swap_neighbours(x)), own)
+        sizes[start // STRIP], largest = lane_maximum(own), maximum(own, largest)
     return lane_maximum(largest) + lane_sum(nothing)
 
 
@@ -63,15 +69,20 @@ def _largest(op: Arguments, row: int, start: int, end: int) -> float:
 def run_task(op: Arguments, context: Context, row: int, scratch: Pointer) -> None:
     record = pointer(op.target.address, BYTE) + row * INPUT_BYTES
     stride = count_rows(op.source, context) * INPUT_BYTES
-    unit = _largest(op, row, 0, op.source.width) / np.float32(LARGEST_MULTIPLIER)
-    for start in range(0, op.source.width, STRIP):
-        multiplier = max(np.ceil(_largest(op, row, start, start + STRIP) / unit), np.float32(1))
+    strips = (op.source.width + STRIP - 1) // STRIP
+    multipliers, factors = scratch, scratch + strips
+    unit = _measure(op, row, multipliers) / np.float32(LARGEST_MULTIPLIER)
+    # Divisions are slow, so they have a loop of their own in which they can overlap.
+    for strip in range(strips):
+        multipliers[strip] = max(np.ceil(multipliers[strip] / unit), np.float32(1))
+        factors[strip] = np.float32(LARGEST_INPUT) / (multipliers[strip] * unit)
+    for strip in range(strips):
+        start, multiplier, factor = strip * STRIP, multipliers[strip], splat(factors[strip])
         if MULTIPLIER_IS_PAIR:
             pointer(record + MULTIPLIER, WORD)[0] = np.int32(multiplier) * 0x10001
         else:
             pointer(record + MULTIPLIER, FLOAT)[0] = multiplier
-        pointer(record + ROW_SCALE, FLOAT)[0] = unit / LARGEST_INPUT
-        factor = splat(np.float32(LARGEST_INPUT) / (multiplier * unit))
+        pointer(record + ROW_SCALE, FLOAT)[0] = unit * np.float32(1 / LARGEST_INPUT)
         for first in range(0, STRIP, op.group):
             total = splat(0.0)
             for at in range(first, first + op.group, LANES):
