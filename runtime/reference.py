@@ -75,12 +75,13 @@ class TorchOperations(Operations):
         own = weight.packed(rows).map(lambda tensor: tensor.to(self.device)).in_whole_periods()
         return {"weight": torch.cat(to_planes(own.codes, own.layout.bits), dim=1), **own.fields}
 
-    def _rows_of(self, matrix: Matrix, rows: Tensor | slice) -> Tensor:
+    def _rows_of(self, matrix: Matrix, rows: Tensor | slice, columns: range) -> Tensor:
+        wanted = slice(columns.start, columns.stop)
         if not matrix.layout:
-            return matrix.weight[rows]
+            return matrix.weight[:, wanted][rows]
         codes = from_planes(matrix.weight[rows], matrix.layout.bits)[:, : matrix.inputs]
         fields = {name: matrix.fields[name][rows] for name in matrix.layout.fields}
-        return Packed(matrix.layout, codes, fields).unpack().to(self.dtype)
+        return Packed(matrix.layout, codes, fields).unpack()[:, wanted].to(self.dtype)
 
     def vector(self, weight: Tensor) -> Tensor:
         return torch.empty(weight.shape, device=self.device).copy_(weight)
@@ -105,7 +106,7 @@ class TorchOperations(Operations):
         self, table: Matrix, columns: range, scale: float = 1.0, add_to: Tensor | None = None
     ) -> Tensor:
         tokens = self.rows.tokens[self.rows.outputs] if self._outputs_only else self.rows.tokens
-        found = self._rows_of(table, tokens)[:, columns.start : columns.stop].contiguous()
+        found = self._rows_of(table, tokens, columns).contiguous()
         return _deliver(found if scale == 1 else found * scale, found, False, add_to)
 
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
@@ -173,7 +174,9 @@ class TorchOperations(Operations):
 
     def _expert(self, matrix: Matrix, expert: int) -> tuple[Tensor, Tensor | None]:
         own = slice(expert * matrix.outputs, (expert + 1) * matrix.outputs)
-        return self._rows_of(matrix, own), None if matrix.bias is None else matrix.bias[own]
+        return self._rows_of(
+            matrix, own, range(matrix.inputs)
+        ), None if matrix.bias is None else matrix.bias[own]
 
     def _pages(self, heads: Heads) -> tuple[Tensor, Tensor]:
         """Keys and values, each as [pages, kv heads, PAGE_SIZE, size]."""

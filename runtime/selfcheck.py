@@ -16,9 +16,9 @@ from runtime.geometry import Geometry, Recurrence, Routing
 from runtime.layers.parameters import Vectors
 from runtime.layers.recurrent import LinearAttention, ShortConvolution
 from runtime.layers.residual import Block
-from runtime.operations import Operations, Precision
+from runtime.operations import Operations, Precision, Rows
 from runtime.reference import TorchOperations
-from runtime.weights.lazy import Lazy
+from runtime.weights.lazy import Lazy, concatenate
 from runtime.weights.random import RandomWeights
 from runtime.weights.scope import Scope
 
@@ -34,6 +34,7 @@ _STEPS = (
     [Span([8, 9], 291, _PAGES, 2, replayed=1), Span([3], 2, [12], 1, state=2)],
 )
 ROUNDING_ERROR = 5e-2
+MANY_ROWS = 300
 _WINDOW = 50
 _CONFIG = SimpleNamespace(
     attribute_map={}, vocab_size=300, hidden_size=72, intermediate_size=104, rms_norm_eps=1e-5
@@ -57,12 +58,31 @@ def disagreement(
     if not (error := _error(ours, expected)) < allowed:
         return f"their logits are off by {error:.1%}"
     for weight in samples:
-        x = torch.randn(2, weight.shape[1], generator=torch.Generator().manual_seed(0))
-        product = partial(tuned.linear, matrix=tuned.matrix(weight))
-        ours = tuned.at_once(product, x.to(device, tuned.dtype)).float().cpu()
-        if not (error := _error(ours, x @ weight.whole().cpu().T)) < ROUNDING_ERROR:
+        if not (error := _packed_error(tuned, weight, geometry.routing)) < ROUNDING_ERROR:
             return f"their products with packed weights are off by {error:.1%}"
     return None
+
+
+def _packed_error(ops: Operations, weight: Lazy, routing: Routing | None) -> float:
+    """Few rows, many rows and experts each have a kernel of their own on a GPU."""
+    matrix, values = ops.matrix(weight), weight.whole().cpu()
+    x = torch.randn(MANY_ROWS, weight.shape[1], generator=torch.Generator().manual_seed(0))
+    inputs, product = x.to(ops.device, ops.dtype), partial(ops.linear, matrix=matrix)
+    results = [ops.at_once(product, inputs[:rows]) for rows in (2, MANY_ROWS)]
+    if routing:
+        experts = ops.matrix(concatenate([weight, weight]), experts=2)
+
+        def routed(x: Rows, choices: Rows) -> Rows:
+            return ops.linear(x, experts, routes=ops.group(choices, 2))
+
+        choices = torch.ones(2, 1, dtype=torch.int32, device=ops.device)
+        results.append(ops.at_once(routed, inputs[:2], choices))
+    # Each result is judged as a whole, since a narrow matrix can give a row that is nearly zero.
+    expected = x @ values.T
+    errors = [
+        _error(each.cpu().reshape(1, -1), expected[: len(each)].view(1, -1)) for each in results
+    ]
+    return float(torch.tensor(errors).max())
 
 
 def _error(ours: Tensor, expected: Tensor) -> float:

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from runtime.check import check
 from runtime.errors import LoadError
 from runtime.model import Model
 from runtime.options import ModelOptions
@@ -19,6 +20,7 @@ from runtime.weights.packed import LARGEST_GROUP, STRIP
 from tests.families import TUNED, edit_config, errors, load, make_config, save_random
 from tests.quantized import (
     FORMATS,
+    compressed_format,
     fp8,
     gptq,
     gptq_format,
@@ -380,3 +382,17 @@ def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
     assert_matches(load(tmp_path), reference)
     edit_config(tmp_path, dtype=None)  # as gpt-oss is published
     assert load(tmp_path).precision == "bfloat16"
+
+
+def test_the_earlier_name_of_compressed_tensors_config_stays_on_the_tuned_path(tmp_path):
+    config = make_config("llama")
+    config.compression_config = compressed_format("pack-quantized", 4, "int", "channel")[0]
+    config.save_pretrained(tmp_path)
+    report = check(ModelOptions(tmp_path, "cpu"))
+    assert (report.tuned, report.format) == (True, "compressed-tensors 4-bit")
+
+
+def test_experts_in_act_order_are_planned_as_unpacked(tmp_path):
+    weights = open_weights(tmp_path, {"quant_method": "gptq", "bits": 4, "desc_act": True})
+    assert weights.layout("model.layers.0.self_attn.q_proj.weight", SHAPE)
+    assert not weights.layout("model.layers.0.mlp.experts.3.up_proj.weight", SHAPE)

@@ -35,7 +35,7 @@ def expected_shares(logits, settings):
     return expected.softmax(-1)[0]
 
 
-@given(SETTINGS, st.integers(0, 99), st.sampled_from([700, 700, 4096]))
+@given(SETTINGS, st.integers(0, 99), st.sampled_from([700, 700, 4096, 4099]))
 def test_the_distribution_is_the_one_that_transformers_defines(settings, seed, size):
     logits = random_logits(seed, size=size) * (1 if size == 700 else 3)
     # Evenly spaced draws give each token its share, to within one draw.

@@ -1,5 +1,6 @@
 """Lays a matrix out as `tiles` or `strips` describes, a few rows at a time."""
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -58,26 +59,29 @@ def _write_panels(values: Tensor, out: Tensor) -> None:
 
 
 def _write_strips(rows: Packed, order: Tensor, out: Tensor) -> None:
-    layout, rows = rows.layout, rows.in_whole_periods()
-    # With no scale and no minimum, a column of padding has weights of zero.
-    fields = [
-        field.view(torch.uint8) * (order != PADDING)[:, None] for field in rows.fields.values()
-    ]
-    parts = [own.view(field.dtype) for own, field in zip(fields, rows.fields.values(), strict=True)]
-    if layout.is_fp8:
-        parts.append(rows.codes)
-    else:
-        strips = len(order), rows.codes.shape[1] // STRIP, -1
-        planes = [plane.view(strips) for plane in to_planes(rows.codes, layout.bits)]
-        parts.append(torch.cat(planes, dim=2) if len(planes) > 1 else planes[0])
-    periods, start = rows.codes.shape[1] // layout.period, 0
-    records = out.transpose(0, 1).unflatten(2, (periods, -1))
-    for part in parts:
-        own = part.reshape(-1, BANDS, BAND, periods, part.numel() // len(order) // periods)
-        end = start + own.shape[-1] * BAND * part.itemsize
+    """`out` is [BANDS, tasks, bytes]. The records' parts are written one at a time."""
+    rows = rows.in_whole_periods()
+    periods, start = rows.codes.shape[1] // rows.layout.period, 0
+    records = out.transpose(0, 1).unflatten(2, (periods, -1))  # [tasks, BANDS, periods, bytes]
+    for part in _record_parts(rows, is_real=order != PADDING):
+        source = part.reshape(len(records), BANDS, BAND, periods, -1)
+        end = start + source.shape[-1] * BAND * part.itemsize
         target = records[..., start:end].view(part.dtype).unflatten(3, (-1, BAND))
-        target.copy_(own.permute(0, 1, 3, 4, 2))
+        target.copy_(source.permute(0, 1, 3, 4, 2))  # A band's columns become the last axis.
         start = end
+
+
+def _record_parts(rows: Packed, is_real: Tensor) -> Iterator[Tensor]:
+    """The fields and then the codes, each with a row for every column."""
+    for field in rows.fields.values():
+        # With no scale and no minimum, a column of padding has weights of zero.
+        yield (field.view(torch.uint8) * is_real[:, None]).view(field.dtype)
+    if rows.layout.is_fp8:
+        yield rows.codes
+    else:
+        by_strip = len(is_real), rows.codes.shape[1] // STRIP, -1
+        planes = [plane.view(by_strip) for plane in to_planes(rows.codes, rows.layout.bits)]
+        yield torch.cat(planes, dim=2) if len(planes) > 1 else planes[0]
 
 
 def _column_order(outputs: int, experts: int, gated: bool) -> Tensor:

@@ -37,8 +37,8 @@ def byte_values(layout: Layout) -> range:
 
 
 class Strip:
-    """One vector of columns, over STRIP inputs. A weight is its `step`'s byte, or its `float`,
-    times its `scale`, plus its `offset`.
+    """One vector of columns, over STRIP inputs. A weight is its byte in a `step` less its `zero`,
+    or else its `float`. That is multiplied by its `scale`, and its `minimum` is taken away.
     """
 
     def __init__(self, builder: Any, layout: Layout, band: Any, index: Any, column: Any) -> None:

@@ -1,5 +1,5 @@
-"""How much work each program of a kernel gets. All but the experts' and Turing's were tuned
-on an H100.
+"""How much work each program of a kernel gets. Those for experts, for packed weights and for
+Turing are estimates. The others were tuned on an H100.
 """
 
 from typing import Any, NamedTuple
@@ -22,7 +22,6 @@ class Blocks(NamedTuple):
     sizes: tuple[int, ...]
     warps: int
     stages: int  # of loads in flight, each with a buffer in shared memory
-    splits: int = 1  # see `linear.product`
 
 
 def block_for(size: int) -> int:
@@ -66,18 +65,22 @@ class Tuning:
         if rows > FUSED_ROWS and matrix.outputs * matrix.inputs <= LARGEST_UNPACKED:
             return None
         if rows <= 32:
-            tuned = Blocks((16, 32, 256), 4, 4)
-        else:
-            tuned = Blocks((64, 64, 128), 4, 4) if rows <= 64 else Blocks((128, 128, 64), 8, 3)
+            return self.few_rows(matrix)
+        tuned = Blocks((64, 64, 128), 4, 4) if rows <= 64 else Blocks((128, 128, 64), 8, 3)
         return self._fitted(tuned, matrix)
 
     def few_rows(self, matrix: Matrix) -> Blocks:
+        if matrix.layout:  # A warp unpacks 16 columns. Any more warps would repeat its work.
+            warps = 4 if matrix.outputs >= 64 * self._processors else 2
+            return self._fitted(Blocks((16, 16 * warps, 256), warps, 3), matrix)
         wide = matrix.outputs >= 16 * self._processors
         tuned = Blocks((16, 32, 256), 4, 4) if wide else Blocks((16, 16, 512), 2, 5)
         return self._fitted(tuned, matrix)
 
     def routed(self, rows: int, matrix: Matrix) -> Blocks:
         """The same, for experts that each get about this many rows."""
+        if rows <= 8 and matrix.layout:
+            return self.few_rows(matrix)
         if rows <= 8:
             return self._fitted(Blocks((16, 32, 256), 4, 4), matrix)
         tuned = Blocks((64, 128, 64), 4, 4) if rows <= 64 else Blocks((128, 128, 64), 8, 3)

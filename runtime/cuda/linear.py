@@ -31,7 +31,6 @@ def product(
     ROW_BLOCK: tl.constexpr,
     COLUMN_BLOCK: tl.constexpr,
     DEPTH_BLOCK: tl.constexpr,
-    SPLITS: tl.constexpr,  # of the depth, among warps that would otherwise repeat each other
 ) -> None:
     column = tl.minimum(tl.program_id(1) * COLUMN_BLOCK + tl.arange(0, COLUMN_BLOCK), width - 1)
     if GATED:  # Each gate is taken beside the column that it multiplies.
@@ -52,8 +51,6 @@ def product(
         inputs = x + (row // REPEATS)[None, :].to(tl.int64) * depth
         # The weights are the left side, which is the one that tensor cores take from registers.
         sums = tl.zeros([COLUMN_BLOCK, ROW_BLOCK], tl.float32)
-        if SPLITS > 1:
-            sums = tl.zeros([SPLITS, COLUMN_BLOCK, ROW_BLOCK], tl.float32)
         for start in range(0, depth, DEPTH_BLOCK):
             at = start + tl.arange(0, DEPTH_BLOCK)
             if FORMAT is None:
@@ -61,12 +58,8 @@ def product(
             else:
                 left = unpack(weight, fields, column.to(tl.int64), start, FORMAT, DEPTH_BLOCK)
             right = tl.load(inputs + at[:, None], (at[:, None] < depth) & real[None, :], 0)
-            left = left.to(right.dtype)
-            if SPLITS > 1:
-                left = left.reshape(COLUMN_BLOCK, SPLITS, DEPTH_BLOCK // SPLITS).permute(1, 0, 2)
-                right = right.reshape(SPLITS, DEPTH_BLOCK // SPLITS, ROW_BLOCK)
-            sums = tl.dot(left, right, sums, input_precision="ieee")
-        result = tl.trans(tl.sum(sums, 0) if SPLITS > 1 else sums)
+            sums = tl.dot(left.to(right.dtype), right, sums, input_precision="ieee")
+        result = tl.trans(sums)
         if bias is not None:
             result += tl.load(bias + column)[None, :]
         if GATED:

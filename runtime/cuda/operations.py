@@ -344,26 +344,28 @@ class CudaOperations(TorchOperations):
         )
         return out
 
-    def _rows_of(self, matrix: Matrix, rows: Tensor | slice) -> Tensor:
+    def _rows_of(self, matrix: Matrix, rows: Tensor | slice, columns: range) -> Tensor:
         if not matrix.layout:
-            return super()._rows_of(matrix, rows)
+            return super()._rows_of(matrix, rows, columns)
         count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
-        out = torch.empty(count, matrix.inputs, dtype=self.dtype, device=self.device)
         height, depth = UNPACKING_BLOCK
+        first_block, skipped = divmod(columns.start, depth)
+        out = torch.empty(count, skipped + len(columns), dtype=self.dtype, device=self.device)
         _launch(
             unpacking.unpack_rows,
-            (cdiv(count, height), cdiv(matrix.inputs, depth)),
+            (cdiv(count, height), cdiv(out.shape[1], depth)),
             weight=matrix.weight,
             chosen=None if isinstance(rows, slice) else rows,
             out=out,
             count=count,
             first=rows.start if isinstance(rows, slice) else 0,
-            WIDTH=matrix.inputs,
+            first_block=first_block,
+            WIDTH=out.shape[1],
             ROW_BLOCK=height,
             DEPTH_BLOCK=depth,
             **unpacking.arguments(matrix),
         )
-        return out
+        return out[:, skipped:]
 
     def _first_page(self, heads: Heads) -> Tensor:
         return self.cache[0, self._page_starts[heads.borrows or heads] :]
@@ -434,7 +436,6 @@ class CudaOperations(TorchOperations):
             ROW_BLOCK=height,
             COLUMN_BLOCK=columns,
             DEPTH_BLOCK=depth,
-            SPLITS=blocks.splits,
             num_warps=blocks.warps,
             num_stages=blocks.stages,
             **unpacking.arguments(matrix),

@@ -9,7 +9,6 @@ import triton.language as tl
 from runtime.operations import Matrix
 from runtime.weights.packed import E2M1
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # The interpreter runs no assembly.
 _MINIFLOATS = {torch.float8_e4m3fn: 4, torch.float8_e8m0fnu: 8}  # their bits of exponent
 
 
@@ -67,6 +66,12 @@ def _minifloat(codes: tl.tensor, BITS: tl.constexpr, EXPONENT: tl.constexpr) -> 
 
 
 @triton.jit
+def _with_upper_parts(words: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
+    """Each word, and then that word shifted. Unlike a broadcast, this keeps both in one thread."""
+    return tl.interleave(words, words >> SHIFT)
+
+
+@triton.jit
 def _plane(
     words: tl.tensor,
     start: tl.tensor,
@@ -82,30 +87,19 @@ def _plane(
     at = tl.multiple_of(start // EACH, DEPTH // EACH) + tl.arange(0, DEPTH // EACH)[None, :]
     found = tl.load(words + FORMAT.inputs // 32 * SHIFT + at, at < FORMAT.inputs // EACH, 0)
     for step in tl.static_range(3):
-        if 4 >> step >= BITS:  # Unlike a broadcast, this keeps a word's codes in one thread.
-            found = tl.interleave(found, found >> (4 >> step))
+        if 4 >> step >= BITS:
+            found = _with_upper_parts(found, 4 >> step)
     return (found & tl.full([], (2**BITS - 1) * 0x01010101, tl.uint32)) << SHIFT
 
 
 @triton.jit
-def _value(words: tl.tensor, fields: Fields, FORMAT: tl.constexpr, BYTE: tl.constexpr) -> tl.tensor:
-    """Of the code in this byte of each word, less any zero that all groups share."""
+def _values(codes: tl.tensor, fields: Fields, FORMAT: tl.constexpr) -> tl.tensor:
+    """What the codes stand for, less any zero that all groups share."""
     if FORMAT.code_exponent:
-        return _minifloat(words >> 8 * BYTE, FORMAT.bits, FORMAT.code_exponent)
+        return _minifloat(codes, FORMAT.bits, FORMAT.code_exponent)
     if fields.table is not None:
-        return tl.load(fields.table + (words >> 8 * BYTE & 255))
-    # The float 2^23 has its lowest bit in the units' place. One instruction puts a byte there,
-    # where the compiler would spend three.
-    if INTERPRETED:
-        bits = words >> 8 * BYTE & 255 | 0x4B000000
-    else:
-        PICK: tl.constexpr = 0x7440 + BYTE
-        # The compiler must not know this constant, or it loads the other one for every use.
-        large = 0x4B000000 | tl.num_programs(0) & 255
-        bits = tl.inline_asm_elementwise(
-            f"prmt.b32 $0, $1, $2, {PICK};", "=r,r,r", [words, large], tl.int32, True, 1
-        )
-    return bits.to(tl.float32, bitcast=True) - (2.0**23 + FORMAT.zero)
+        return tl.load(fields.table + codes)
+    return codes.to(tl.float32) - FORMAT.zero
 
 
 @triton.jit
@@ -131,11 +125,8 @@ def unpack(
     for power in tl.static_range(4):
         if FORMAT.bits & (1 << power):
             codes |= _plane(words, start, FORMAT, 1 << power, DEPTH)
-    codes = codes.to(tl.int32, bitcast=True)
-    values = tl.interleave(
-        tl.interleave(_value(codes, fields, FORMAT, 0), _value(codes, fields, FORMAT, 2)),
-        tl.interleave(_value(codes, fields, FORMAT, 1), _value(codes, fields, FORMAT, 3)),
-    )
+    codes = _with_upper_parts(_with_upper_parts(codes, 16), 8) & 255
+    values = _values(codes.to(tl.int32), fields, FORMAT)
 
     # A run is as many inputs as surely share a group, and is a power of two.
     RUN: tl.constexpr = min(DEPTH, FORMAT.group & -FORMAT.group)
@@ -159,7 +150,7 @@ def unpack(
     return tl.reshape(runs, [rows.shape[0], DEPTH])
 
 
-@triton.jit(do_not_specialize=["count", "first"])
+@triton.jit(do_not_specialize=["count", "first", "first_block"])
 def unpack_rows(
     weight: tl.tensor,
     fields: Fields,
@@ -167,6 +158,7 @@ def unpack_rows(
     out: tl.tensor,
     count: tl.tensor,
     first: tl.tensor,
+    first_block: tl.tensor,  # of inputs, which is where `out` starts
     FORMAT: tl.constexpr,
     WIDTH: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
@@ -175,6 +167,6 @@ def unpack_rows(
     own = tl.minimum(tl.program_id(0) * ROW_BLOCK + tl.arange(0, ROW_BLOCK), count - 1).to(tl.int64)
     rows = first + own if chosen is None else tl.load(chosen + own).to(tl.int64)
     start = tl.program_id(1) * DEPTH_BLOCK
-    values = unpack(weight, fields, rows, start, FORMAT, DEPTH_BLOCK)
+    values = unpack(weight, fields, rows, first_block * DEPTH_BLOCK + start, FORMAT, DEPTH_BLOCK)
     at = start + tl.arange(0, DEPTH_BLOCK)[None, :]
     tl.store(out + own[:, None] * WIDTH + at, values, at < WIDTH)

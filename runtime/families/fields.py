@@ -9,7 +9,8 @@ _BOOKKEEPING = re.compile(
     r"|jitter|version|unsloth|^transformers|^tokenizer|cache_implementation|checkpoint|flash|mtp"
     r"|^(architectures|auto_map|model_type|id2label|label2id|problem_type|return_dict|use_cache"
     r"|chunk_size_feed_forward|pretraining_tp|ep_size|num_logits_to_keep|is_llama_config|name"
-    r"|max_(position_embeddings|sequence_length|length)|tie_word_embeddings|quantization_config"
+    r"|max_(position_embeddings|sequence_length|length)|tie_word_embeddings"
+    r"|(quantization|compression)_config"
     r"|seq_aux|temperature|top_p|do_sample|repetition_penalty|num_nextn_predict_layers"
     # transformers has moved these into rope_parameters or layer_types.
     r"|partial_rotary_factor|rope_theta|use_sliding_window|max_window_layers)$"

@@ -98,24 +98,26 @@ class Linear:
 
     def _split(self, precision: Precision) -> list[tuple[Lazy, Lazy | None]]:
         """The weight and bias of each run of outputs that has a layout of its own."""
-        runs, weight = self.weight.runs, self.weight
-        each = runs[: max(len(runs) // self.experts, 1)]
-        is_regular = len(runs) == 1 or runs == each * self.experts
-        is_ordered = len(runs) == 1 and not (weight.layout and weight.layout.order)
         if self.role is Role.ROUTER:
-            return [(weight.unpacked(), self.bias)]
-        if not is_regular or (self.role is Role.TABLE and not is_ordered):
-            weight, each = weight.unpacked(), each[:1]
-        parts = [(weight, self.bias)]
-        if len(each) > 1:
-            rows = torch.arange(weight.shape[0]).view(self.experts, -1)
-            taken = [self.take(own.flatten()) for own in rows.split([run.rows for run in each], 1)]
-            parts = [(part.weight, part.bias) for part in taken]
+            return [(self.weight.unpacked(), self.bias)]
+        parts = [(each.weight, each.bias) for each in self._by_layout()]
         if not precision.rounding:
             return parts
         for_layers, for_tables = LAYOUTS[precision.rounding]
         layout = for_layers if self.role is Role.LAYER else for_tables
         return [(rounded(weight, layout), bias) for weight, bias in parts]
+
+    def _by_layout(self) -> list["Linear"]:
+        runs, layout = self.weight.runs, self.weight.layout
+        if len(runs) == 1 and not (self.role is Role.TABLE and layout and layout.order):
+            return [self]
+        # Every expert must be cut alike, and a table cannot be cut or reordered at all.
+        one_experts_runs = runs[: len(runs) // self.experts]
+        if self.role is Role.TABLE or runs != one_experts_runs * self.experts:
+            return [replace(self, weight=self.weight.unpacked())]
+        rows = torch.arange(self.weight.shape[0]).view(self.experts, -1)
+        cuts = rows.split([run.rows for run in one_experts_runs], dim=1)
+        return [self.take(own.flatten()) for own in cuts]
 
 
 def fuse(parts: Sequence[Linear], gate: Activation | None = None) -> Linear:

@@ -68,7 +68,7 @@ def products(dtype, layout):
     dense = ops.matrix(random_weight(layout, 512, 512), gate=SILU)
     experts = ops.matrix(random_weight(layout, 4 * 64, 512), experts=4, gate=GELU)
     router = ops.matrix(random_weight(None, 256, 512))
-    for rows in (1, 70, 300):
+    for rows in (1, 48, 70, 300):
         x = begin(ops, rows)(512)
         ops.linear(ops.norm(x, torch.zeros(512), 1e-6), dense)
         _, weights = ops.choose(x, router, ROUTING, torch.zeros(2, 256))

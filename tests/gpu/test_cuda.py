@@ -146,6 +146,7 @@ def test_packed_weights_unpack_bit_for_bit_and_multiply(name):
     matrix, expected = ops.matrix(weight), weight.whole().to(DEVICE)
     ops.begin(flatten([Span([39, 0, 17], 0, [0], 0)]))
     assert torch.equal(ops.embed(matrix, range(300)), expected[[39, 0, 17]])
+    assert torch.equal(ops.embed(matrix, range(270, 290)), expected[[39, 0, 17], 270:290])
     for rows in (3, 300):  # Many rows go to cuBLAS.
         x = torch.randn(rows, 300, generator=torch.Generator().manual_seed(0)).to(DEVICE)
         torch.testing.assert_close(ops.linear(x, matrix), x @ expected.T, atol=1e-4, rtol=1e-4)

@@ -104,6 +104,8 @@ class Quantization:
         # Configs that do not list their routers leave them out because they are no Linear modules.
         if not (is_matrix or is_stack) or _ROUTER.search(name.removesuffix(".weight")):
             return None
+        if self.act_order and ".experts." in name:  # Each has its own order, so they are unpacked.
+            return None
         scheme = self.scheme(name)
         return fitted(scheme.layout, shape[-1]) if scheme else None
 

@@ -57,7 +57,7 @@ SCHEMES = {
     "glm4": _GLM,
     "glm5": _GLM,
     "gpt-2": _GPT2,
-    "gpt-4o": _O200K,  # gpt-oss and Phi-4-mini
+    "gpt-4o": _O200K,  # gpt-oss
     "granite-docling": _GPT2,
     "joyai-llm": _DEEPSEEK_V3,
     "kanana2": _O200K,
