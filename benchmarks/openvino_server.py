@@ -21,24 +21,18 @@ folder, port = sys.argv[1:]
 scheduling = genai.SchedulerConfig()
 scheduling.enable_prefix_caching, scheduling.cache_size = True, 4
 pipeline = genai.ContinuousBatchingPipeline(folder, scheduling, "CPU")
-tokenizer, ids, arrived = (
-    AutoTokenizer.from_pretrained(folder),
-    itertools.count(),
-    threading.Event(),
-)
+tokenizer = AutoTokenizer.from_pretrained(folder)
+ids, arrived = itertools.count(), threading.Event()
 
 
 def settings(body):
     config = genai.GenerationConfig(max_new_tokens=body["max_tokens"])
     config.set_eos_token_id(tokenizer.eos_token_id)
     config.ignore_eos = body.get("ignore_eos", False)
-    if body["temperature"]:
+    if body.get("temperature"):
         config.do_sample, config.rng_seed = True, body["seed"]
-        config.temperature, config.top_p, config.top_k = (
-            body["temperature"],
-            body["top_p"],
-            body["top_k"],
-        )
+        for name in ("temperature", "top_p", "top_k"):
+            setattr(config, name, body[name])
     if shape := body.get("response_format"):
         schema = json.dumps(shape["json_schema"]["schema"])
         config.structured_output_config = genai.StructuredOutputConfig(json_schema=schema)
