@@ -174,9 +174,8 @@ class TorchOperations(Operations):
 
     def _expert(self, matrix: Matrix, expert: int) -> tuple[Tensor, Tensor | None]:
         own = slice(expert * matrix.outputs, (expert + 1) * matrix.outputs)
-        return self._rows_of(
-            matrix, own, range(matrix.inputs)
-        ), None if matrix.bias is None else matrix.bias[own]
+        weight = self._rows_of(matrix, own, range(matrix.inputs))
+        return weight, None if matrix.bias is None else matrix.bias[own]
 
     def _pages(self, heads: Heads) -> tuple[Tensor, Tensor]:
         """Keys and values, each as [pages, kv heads, PAGE_SIZE, size]."""

@@ -34,7 +34,7 @@ _STEPS = (
     [Span([8, 9], 291, _PAGES, 2, replayed=1), Span([3], 2, [12], 1, state=2)],
 )
 ROUNDING_ERROR = 5e-2
-MANY_ROWS = 300
+MANY_ROWS = 300  # With so many, CUDA unpacks the whole matrix, as it does an embedding's rows.
 _WINDOW = 50
 _CONFIG = SimpleNamespace(
     attribute_map={}, vocab_size=300, hidden_size=72, intermediate_size=104, rms_norm_eps=1e-5

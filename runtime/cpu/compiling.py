@@ -29,10 +29,8 @@ def _version() -> int:
         folder.parent / "weights" / "planes.py",
     ]
     sources = b"".join(file.read_bytes() for file in files)
-    return int(
-        digest(sources + f"{target.LANES} {target.NATIVE_PAIRS} {target.BYTE_PRODUCTS}".encode()),
-        16,
-    )
+    features = f"{target.LANES} {target.NATIVE_PAIRS} {target.BYTE_PRODUCTS}"
+    return int(digest(sources + features.encode()), 16)
 
 
 # Numba's cache notices changes to a function's own file and closure, but not to what it calls.

@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from runtime.errors import LoadError, refusal
-from runtime.weights.files import Entry, find_entry, read_header, take_rows
+from runtime.weights.files import (
+    Entry,
+    fetch_missing,
+    find_entry,
+    missing_files,
+    read_header,
+    take_rows,
+)
 from runtime.weights.names import canonical, is_unused
 from runtime.weights.packed import Layout, Packed
 from runtime.weights.quantized.groups import fitted
@@ -41,7 +48,7 @@ class StoredWeights(Weights):
         self._opened: dict[tuple[str, Shape, bool], tuple[StoredMatrix | None, set[str]]] = {}
         self._asked: set[str] = set()
         self._percent = 0
-        if not _missing(folder, _file_names(folder)):
+        if not missing_files(folder, _file_names(folder)):
             self.download()
 
     def download(self) -> None:
@@ -109,9 +116,7 @@ class StoredWeights(Weights):
 
 def weight_files(folder: Path, fetch: Fetch) -> list[Path]:
     names = _file_names(folder)
-    if missing := _missing(folder, names):
-        fetch(missing)
-    if missing := _missing(folder, names):
+    if missing := fetch_missing(folder, names, fetch):
         raise LoadError(
             f"{folder} has no {missing[0]}. Choose a model with all its safetensors weights."
         )
@@ -134,7 +139,3 @@ def _file_names(folder: Path) -> list[str]:
         return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise LoadError(f"{index} is damaged. Download it again.") from error
-
-
-def _missing(folder: Path, names: list[str]) -> list[str]:
-    return [name for name in names if not (folder / name).is_file()]

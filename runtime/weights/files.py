@@ -1,9 +1,9 @@
-"""The tensors in safetensors files. Each is mapped only while it is being read."""
+"""A checkpoint's files, and the tensors in safetensors. Each is mapped only while it is read."""
 
 import json
 import math
 import mmap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from runtime.errors import LoadError
-from runtime.weights.source import Shape
+from runtime.weights.source import Fetch, Shape
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -65,6 +65,17 @@ class Entry(NamedTuple):
             f"Tensor {self.name} is {self.type_name} {list(self.shape)}, but {reason}. "
             "Check that the files belong together."
         )
+
+
+def missing_files(folder: Path, names: Iterable[str]) -> list[str]:
+    return [name for name in names if not (folder / name).is_file()]
+
+
+def fetch_missing(folder: Path, names: Sequence[str], fetch: Fetch) -> list[str]:
+    """Returns those that are still missing afterwards."""
+    if missing := missing_files(folder, names):
+        fetch(missing)
+    return missing_files(folder, names)
 
 
 def map_bytes(file: Path, offset: int, size: int) -> memoryview:

@@ -46,23 +46,24 @@ def _inputs(source: View, row: int, at: int) -> Vector:
 
 
 @kernel
-def _size(x: Vector) -> Vector:
+def _magnitude(x: Vector) -> Vector:
     return maximum(x, splat(0.0) - x)
 
 
 @kernel
-def _measure(op: Arguments, row: int, sizes: Pointer) -> float:
-    """Writes each strip's largest size. Returns the row's, or NaN unless it is all finite."""
-    largest, nothing = splat(1e-20), splat(0.0)
+def _measure(op: Arguments, row: int, magnitudes: Pointer) -> float:
+    """Writes each strip's largest magnitude. Returns the row's, or NaN unless it is all finite."""
+    # A maximum loses a NaN, so inputs times zero are summed too: that is 0 only if all are finite.
+    largest, nans = splat(1e-20), splat(0.0)
     for start in range(0, op.source.width, STRIP):
         own = splat(1e-20)
         for at in range(0, STRIP, LANES):
             x = _inputs(op.source, row, start + at)
-            own, nothing = maximum(_size(x), own), multiply_add(x, splat(0.0), nothing)
+            own, nans = maximum(_magnitude(x), own), multiply_add(x, splat(0.0), nans)
             if op.limits_pairs:
-                own = maximum(_size(x + swap_neighbours(x)), own)
-        sizes[start // STRIP], largest = lane_maximum(own), maximum(own, largest)
-    return lane_maximum(largest) + lane_sum(nothing)
+                own = maximum(_magnitude(x + swap_neighbours(x)), own)
+        magnitudes[start // STRIP], largest = lane_maximum(own), maximum(own, largest)
+    return lane_maximum(largest) + lane_sum(nans)
 
 
 @kernel

@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from runtime.errors import LoadError, refusal
-from runtime.weights.files import map_bytes
+from runtime.weights.files import fetch_missing, map_bytes
 from runtime.weights.gguf.blocks import FLOATS, QUANTIZED, layout_of, read_rows
 from runtime.weights.gguf.header import Header, TensorInfo
 from runtime.weights.gguf.metadata import damaged
@@ -23,7 +23,7 @@ class Files:
         self._header = header
         self._folder = folder
         self._progress = progress
-        self._unread = dict.fromkeys(header.tensors, True)
+        self._read_names: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
         return name in self._header.tensors
@@ -39,9 +39,7 @@ class Files:
         return file.is_file() and file.stat().st_size >= _end(info)
 
     def download(self, fetch: Fetch) -> None:
-        if missing := self._missing():
-            fetch(missing)
-        if missing := self._missing():
+        if missing := fetch_missing(self._folder, self._header.files, fetch):
             raise LoadError(
                 f"{self._folder} has no {missing[0]}. Download every part of the model."
             )
@@ -54,7 +52,7 @@ class Files:
                 )
 
     def unread(self) -> list[str]:
-        return list(self._unread)
+        return [name for name in self._header.tensors if name not in self._read_names]
 
     def rows(self, name: str, row_shape: Shape) -> Lazy:
         """Its leading axes are flattened. With no `row_shape`, each element is a row."""
@@ -92,13 +90,11 @@ class Files:
     def _read(self, name: str, row_bytes: int, rows: Tensor) -> Tensor:
         """A copy of these rows, as uint8 [rows, bytes]."""
         info = self._header.tensors[name]
-        if self._unread.pop(name, False):
-            self._progress(1 - len(self._unread) / len(self._header.tensors))
+        if name not in self._read_names:
+            self._read_names.add(name)
+            self._progress(len(self._read_names) / len(self._header.tensors))
         data = map_bytes(self._folder / info.file, info.offset, info.nbytes)
         return torch.frombuffer(data, dtype=torch.uint8).view(-1, row_bytes).index_select(0, rows)
-
-    def _missing(self) -> list[str]:
-        return [name for name in self._header.files if not (self._folder / name).is_file()]
 
 
 def _with_factors(stored: Lazy, factors: Lazy) -> Lazy:

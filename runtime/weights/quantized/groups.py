@@ -36,10 +36,10 @@ def regroup(packed: Packed, layout: Layout) -> Packed:
     for name, field in layout.fields.items():
         if field != (stored := packed.layout.fields[name]):
             starts = torch.arange(0, packed.codes.shape[1], field.inputs)
-            fields[name] = spread(fields[name], starts // stored.inputs)
+            fields[name] = take_groups(fields[name], starts // stored.inputs)
     return Packed(layout, packed.codes, fields)
 
 
-def spread(field: Tensor, groups: Tensor) -> Tensor:
+def take_groups(field: Tensor, groups: Tensor) -> Tensor:
     """A column for each of these groups."""
     return compact(take_rows(field.T, groups).T)

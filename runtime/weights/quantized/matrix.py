@@ -9,7 +9,7 @@ from torch import Tensor
 from runtime.weights.files import Entry
 from runtime.weights.packed import Layout, Packed
 from runtime.weights.quantized.bits import compact, select_columns
-from runtime.weights.quantized.groups import fitted, regroup, spread
+from runtime.weights.quantized.groups import fitted, regroup, take_groups
 
 RowReader = Callable[[Tensor], Tensor]  # takes row numbers
 
@@ -54,7 +54,7 @@ class StoredMatrix:
             )
 
         def by_input(read: RowReader) -> RowReader:
-            return lambda rows: spread(read(rows), groups)
+            return lambda rows: take_groups(read(rows), groups)
 
         # The groups are uneven, so each input becomes a group of its own.
         fields = {name: by_input(read) for name, read in self.fields.items()}
