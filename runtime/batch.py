@@ -11,6 +11,10 @@ PAGE_SIZE = 32
 MOST_REVOCABLE = 12
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
 class Limits(NamedTuple):
     """The most that one pass takes."""
 
@@ -32,6 +36,8 @@ class Span(NamedTuple):
     state: int = 0  # the slot of the sequence's recurrent state, if the model has one
     replayed: int = 0  # how many tokens before `start` that state has yet to take in
     revocable: int = 0  # how many of the last tokens it must still leave out after this pass
+    window_pages: np.ndarray = np.empty((0, 0), np.int64)  # a row for each of some `pages`
+    first_window: int = 0  # the index of the first of those; see `paging`
 
 
 # The columns of `Batch.extents`.
@@ -45,8 +51,11 @@ class Batch(NamedTuple):
     tokens: np.ndarray  # [rows]
     positions: np.ndarray  # [rows]
     spans: np.ndarray  # [rows], the span that each row belongs to
-    slots: np.ndarray  # [rows], page * PAGE_SIZE + offset, where the row's key and value go
+    # Where a row's key and value go, as page * PAGE_SIZE + offset.
+    slots: np.ndarray  # [1 + window pages, rows]
     page_tables: np.ndarray  # [spans, most pages]
+    window_tables: np.ndarray  # [spans, most pages in a window, window pages]
+    first_windows: np.ndarray  # [spans], the page that a window table starts at
     outputs: np.ndarray  # the rows that need logits, in the order of the spans as given
     extents: np.ndarray  # [spans, EXTENT_COLUMNS]
 
@@ -65,6 +74,8 @@ def flatten(spans: Sequence[Span]) -> Batch:
     page_tables = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int64)
     for table, span in zip(page_tables, spans, strict=True):
         table[: len(span.pages)] = span.pages
+    window_tables = _window_tables(spans)
+    first_windows = np.array([span.first_window for span in spans])
     # Sorting by pages makes neighbours of the spans that share a prefix, so it is read once.
     for index, span in sorted(enumerate(spans), key=lambda item: page_tables[item[0]].tobytes()):
         tokens += span.tokens
@@ -75,10 +86,31 @@ def flatten(spans: Sequence[Span]) -> Batch:
         row for s, end in zip(spans, ends, strict=True) for row in range(end - s.outputs, end)
     ]
     at, owner = np.array(positions), np.array(owners)
-    slots = page_tables[owner, at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE
+    slots = np.empty((1 + window_tables.shape[2], len(at)), np.int64)
+    slots[0] = page_tables[owner, at // PAGE_SIZE]
+    if window_tables.size:
+        slots[1:] = window_tables[owner, at // PAGE_SIZE - first_windows[owner]].T
     extents = [
         (end - len(s.tokens), len(s.tokens), s.state, s.replayed, s.revocable)
         for s, end in zip(spans, ends, strict=True)
     ]
-    output_rows = np.array(outputs, np.int64)
-    return Batch(np.array(tokens), at, owner, slots, page_tables, output_rows, np.array(extents))
+    return Batch(
+        tokens=np.array(tokens),
+        positions=at,
+        spans=owner,
+        slots=slots * PAGE_SIZE + at % PAGE_SIZE,
+        page_tables=page_tables,
+        window_tables=window_tables,
+        first_windows=first_windows,
+        outputs=np.array(outputs, np.int64),
+        extents=np.array(extents),
+    )
+
+
+def _window_tables(spans: Sequence[Span]) -> np.ndarray:
+    longest = max(len(span.window_pages) for span in spans)
+    tables = np.zeros((len(spans), longest, spans[0].window_pages.shape[1]), np.int64)
+    if tables.size:
+        for table, span in zip(tables, spans, strict=True):
+            table[: len(span.window_pages)] = span.window_pages
+    return tables

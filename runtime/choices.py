@@ -91,7 +91,7 @@ def tuned_units(network: TunedNetwork, precision: Precision, device: torch.devic
     ops: Operations = TorchOperations(network.geometry, precision, device)
     if device.type == "cpu" and precision.dtype != torch.float16:  # Only these kernels pad.
         ops = tuned_operations(network.geometry, precision, device, limits.rows, threads=1)
-    return cache_units(ops.page_bytes, ops.slot_bytes, limits.sequences)
+    return cache_units(ops, ops.slot_bytes, limits.sequences)
 
 
 def choose_operations(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime.batch import PAGE_SIZE, Limits, Span
+from runtime.batch import Limits, Span, pages_for
 from runtime.choices import (
     choose_limits,
     choose_operations,
@@ -23,6 +23,7 @@ from runtime.families.fields import NoFamily, Unsupported
 from runtime.network import Network
 from runtime.operations import Precision
 from runtime.options import ModelOptions
+from runtime.paging import Sliding
 from runtime.reference import TorchOperations
 from runtime.sizing import CachePlan, Units, cache_units, check_length, plan_on
 from runtime.weights.source import Fetch, Progress, no_fetch
@@ -54,6 +55,7 @@ class Model:
             self.path = "plain"
         self.vocab_size = network.vocab_size
         self.most_revocable = network.most_revocable
+        self.sliding = ops.layout.sliding if network.paged else Sliding()
         self.cost_shares = network.cost_shares()
 
         if not isinstance(ops, TorchOperations):
@@ -122,18 +124,20 @@ class Model:
         return plan
 
     def _plan(self, options: ModelOptions, needed: int) -> CachePlan:
-        page_bytes, slot_bytes = self._ops.page_bytes, self._network.slot_bytes(self._ops)
-        units = cache_units(page_bytes, slot_bytes, self.limits.sequences)
+        slot_bytes = self._network.slot_bytes(self._ops)
+        units = cache_units(self._ops, slot_bytes, self.limits.sequences)
         if not self._network.paged:  # Each slot may hold its own copy of every page's contents.
-            units = Units(units.page_bytes * UNPAGED_SLOTS, slot_bytes, UNPAGED_SLOTS)
+            page_bytes = units.page_bytes * (1 + units.sliding.pages)
+            units = Units(page_bytes * UNPAGED_SLOTS, slot_bytes, UNPAGED_SLOTS)
         return plan_on(self.device, options, self.own_length, units, needed)
 
     def _trial(self, longest: int) -> int:
         """The working memory of the largest step, with room to sample from it."""
-        self._ops.allocate_cache(pages=1, slots=1)
+        self._ops.allocate_cache(pages=1 + self.sliding.pages, slots=1)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        logits = self._network.runner()(largest_step(self.limits, longest))
+        spans = [self.sliding.spread(span) for span in largest_step(self.limits, longest)]
+        logits = self._network.runner()(spans)
         return int(torch.cuda.max_memory_allocated() - before + 6 * logits.nbytes)
 
 
@@ -143,7 +147,7 @@ def largest_step(limits: Limits, longest: int) -> list[Span]:
     for start in range(0, limits.rows, length):
         rows = min(length, limits.rows - start)
         # They all overwrite one page and one state, since only the step's memory is measured.
-        pages = [0] * math.ceil(rows / PAGE_SIZE)
+        pages = [0] * pages_for(rows)
         spans.append(Span([0] * rows, 0, pages, min(rows, outputs)))
         outputs -= spans[-1].outputs
     return spans[: limits.sequences]

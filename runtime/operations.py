@@ -12,6 +12,7 @@ from torch import Tensor
 
 from runtime.batch import PAGE_SIZE, Batch
 from runtime.geometry import Activation, Convolution, Geometry, Heads, Recurrence, Routing
+from runtime.paging import PageLayout
 from runtime.weights.lazy import Lazy
 from runtime.weights.packed import Layout
 
@@ -76,12 +77,12 @@ class Operations(ABC):
         self.precision = precision
         self.device = device
         self.has_graphs = False  # whether a pass has been replayed from a CUDA graph
-        self.cache = torch.empty(0)  # [pages, page_elements]
+        self.cache = torch.empty(0)  # [pages, layout.elements]
         self.rings = torch.empty(0)  # [slots, ring_elements]
         self.states = torch.empty(0)  # [slots, state_elements], in float32
 
-        self._page_starts, self.page_elements = _end_to_end(
-            (heads.borrows or heads for heads in geometry.attention),
+        self.layout = PageLayout(
+            geometry.attention,
             lambda heads: PAGE_SIZE * heads.kv * (heads.size + self._stored_values(heads)),
         )
         with_rings: list[Convolution | Recurrence] = [*geometry.convolutions, *geometry.recurrences]
@@ -113,7 +114,7 @@ class Operations(ABC):
 
     @property
     def page_bytes(self) -> int:
-        return self.page_elements * self.dtype.itemsize
+        return self.layout.elements * self.dtype.itemsize
 
     @property
     def slot_bytes(self) -> int:
@@ -121,7 +122,7 @@ class Operations(ABC):
 
     def allocate_cache(self, pages: int, slots: int = 0) -> None:
         """Runners made before this are void."""
-        self.cache = self._allocate(pages, self.page_elements, self.dtype)
+        self.cache = self._allocate(pages, self.layout.elements, self.dtype)
         self.rings = self._allocate(slots, self.ring_elements, self._ring_dtype)
         self.states = self._allocate(slots, self.state_elements, torch.float32)
 

@@ -179,7 +179,7 @@ class TorchOperations(Operations):
 
     def _pages(self, heads: Heads) -> tuple[Tensor, Tensor]:
         """Keys and values, each as [pages, kv heads, PAGE_SIZE, size]."""
-        start, tokens = self._page_starts[heads.borrows or heads], (heads.kv, PAGE_SIZE)
+        start, tokens = self.layout[heads].start, (heads.kv, PAGE_SIZE)
         sizes = [math.prod(tokens) * size for size in (heads.size, heads.value_size)]
         keys, values = self.cache.narrow(1, start, sum(sizes)).split(sizes, dim=1)
         return keys.unflatten(1, (*tokens, -1)), values.unflatten(1, (*tokens, -1))
@@ -211,7 +211,8 @@ class TorchOperations(Operations):
             keys, values = keys.unflatten(1, (heads.kv, -1)), values.unflatten(1, (heads.kv, -1))
             if common_key is not None:
                 keys = torch.cat([common_key[:, None].expand(-1, heads.kv, -1), keys], dim=2)
-            page, offset = self.rows.slots // PAGE_SIZE, self.rows.slots % PAGE_SIZE
+            slots = self.rows.slots[self.layout[heads].table]
+            page, offset = slots // PAGE_SIZE, slots % PAGE_SIZE
             key_pages, value_pages = self._pages(heads)
             key_pages[page, :, offset] = prepared(keys, 1, rotated=True).to(self.dtype)
             value_pages[page, :, offset] = prepared(values, 2, rotated=False).to(self.dtype)
@@ -223,11 +224,21 @@ class TorchOperations(Operations):
     def attend(self, heads: Heads, queries: Tensor, sinks: Tensor | None = None) -> Tensor:
         mixed = queries.new_empty(len(queries), heads.queries, heads.value_size)
         for span, rows in self._batch.rows_by_span():
-            at = torch.arange(int(self._batch.positions[rows.stop - 1]) + 1, device=self.device)
-            pages = self.upload(self._batch.page_tables[span])[at // PAGE_SIZE]
-            keys, values = (half[pages, :, at % PAGE_SIZE] for half in self._pages(heads))
+            pages, offsets = self._keys_seen(heads, span, self._batch.positions[rows])
+            keys, values = (half[pages, :, offsets] for half in self._pages(heads))
             mixed[rows] = formulas.attention(queries[rows], keys, values, heads, sinks)
         return mixed.flatten(1)
+
+    def _keys_seen(self, heads: Heads, span: int, positions: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The page and offset of each key that a span's rows, at these positions, attend to."""
+        first = max(positions[0] + 1 - heads.window, 0) if heads.window else 0
+        indices, offsets = np.divmod(np.arange(first, positions[-1] + 1), PAGE_SIZE)
+        batch, table = self._batch, self.layout[heads].table
+        if table:
+            pages = batch.window_tables[span, indices - batch.first_windows[span], table - 1]
+        else:
+            pages = batch.page_tables[span, indices]
+        return self.upload(pages), self.upload(offsets)
 
     def _extents(self) -> Iterator[_Extent]:
         for first, count, *state in self._batch.extents.tolist():

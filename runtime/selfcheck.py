@@ -144,8 +144,10 @@ def _experts(model: Blueprint, routing: Routing) -> Block:
 
 def _logits(network: TunedNetwork, ops: Operations) -> Tensor:
     network.load(ops)
-    ops.allocate_cache(13, slots=3)
+    sliding = ops.layout.sliding
+    ops.allocate_cache(13 * (1 + sliding.pages), slots=3)
     run = network.runner()
-    logits = [run(_STEPS[0]).clone()]
+    first, *others = ([sliding.spread(span) for span in spans] for spans in _STEPS)
+    logits = [run(first).clone()]
     ops.copy_state(0, 1)
-    return torch.cat([*logits, *(run(spans).clone() for spans in _STEPS[1:])])
+    return torch.cat([*logits, *(run(spans).clone() for spans in others)])

@@ -1,13 +1,13 @@
 """Splits one memory budget between KV pages and the slots of recurrent states."""
 
-import math
 from typing import NamedTuple
 
 import torch
 
-from runtime.batch import PAGE_SIZE
 from runtime.errors import LoadError
+from runtime.operations import Operations
 from runtime.options import ModelOptions
+from runtime.paging import Sliding
 from runtime.report import describe_size
 from runtime.resources import free_memory
 
@@ -23,6 +23,10 @@ class Units(NamedTuple):
     page_bytes: int
     slot_bytes: int  # 0 if the model has no recurrent state
     most_slots: int
+    sliding: Sliding = Sliding()
+
+    def bytes_to_run(self, tokens: int) -> int:
+        return self.sliding.pages_to_run(tokens) * self.page_bytes
 
 
 class CachePlan(NamedTuple):
@@ -36,8 +40,9 @@ def check_length(options: ModelOptions, longest: int) -> None:
         raise LoadError(f"This model reads {longest} tokens at most. Lower --max-model-len.")
 
 
-def cache_units(page_bytes: int, slot_bytes: int, sequences: int) -> Units:
-    return Units(max(page_bytes, 1), slot_bytes, SLOTS_FOR_EACH_SEQUENCE * sequences)
+def cache_units(ops: Operations, slot_bytes: int, sequences: int) -> Units:
+    most_slots = SLOTS_FOR_EACH_SEQUENCE * sequences
+    return Units(max(ops.page_bytes, 1), slot_bytes, most_slots, ops.layout.sliding)
 
 
 def plan_on(
@@ -53,8 +58,8 @@ def plan_cache(
     """Of `free` bytes, the model still needs `needed`. By default the cache gets `share` of the
     rest. Slots take up to half of that, but never what a stated context needs.
     """
-    wanted, (page_bytes, slot_bytes, most_slots) = options.max_model_len, units
-    least_pages = math.ceil((wanted or min(longest, SHORTEST_CONTEXT)) / PAGE_SIZE) * page_bytes
+    wanted, (page_bytes, slot_bytes, most_slots, sliding) = options.max_model_len, units
+    least_pages = units.bytes_to_run(wanted or min(longest, SHORTEST_CONTEXT))
     least = least_pages + FEWEST_SLOTS * slot_bytes
     spare = free - needed - WORKING_MEMORY
     budget = options.kv_cache_memory or max(least, int(spare * share))
@@ -71,9 +76,10 @@ def plan_cache(
         affordable = min(budget // 2, budget - least_pages) // slot_bytes
         slots = max(FEWEST_SLOTS, min(most_slots, affordable))
     pages = max(budget - slots * slot_bytes, 0) // page_bytes
-    if pages * PAGE_SIZE < (wanted or 1):
+    tokens = sliding.longest_within(pages)
+    if tokens < (wanted or 1):
         raise LoadError(
-            f"A KV cache of {describe_size(budget)} holds only {pages * PAGE_SIZE} tokens. "
+            f"A KV cache of {describe_size(budget)} holds only {tokens} tokens. "
             f"Raise --kv-cache-memory to {describe_size(least)}, or lower --max-model-len."
         )
-    return CachePlan(pages, slots, wanted or min(longest, pages * PAGE_SIZE))
+    return CachePlan(pages, slots, wanted or min(longest, tokens))

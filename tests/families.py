@@ -205,6 +205,12 @@ def expected_logits(reference, tokens):
     return reference(torch.tensor([tokens]), use_cache=False).logits[0].float()
 
 
+def with_window(sliding, span):
+    """It is given only the window pages that it may read."""
+    first, span = sliding.first_seen(span.start), sliding.spread(span)
+    return span._replace(window_pages=span.window_pages[first:], first_window=first)
+
+
 def paged_logits(model, texts, chunks, wrong_guesses=0):
     """Runs the texts together, in chunks of these sizes in turn, on pages that interleave.
 
@@ -223,7 +229,8 @@ def paged_logits(model, texts, chunks, wrong_guesses=0):
             chunk = texts[i][done[i] : done[i] + chunks[(turn + i) % len(chunks)]]
             tokens = chunk + draft
             revocable = min(MOST_REVOCABLE, behind[i] + len(tokens)) if draft else 0
-            spans.append(Span(tokens, done[i], pages[i], len(tokens), i, behind[i], revocable))
+            span = Span(tokens, done[i], pages[i], len(tokens), i, behind[i], revocable)
+            spans.append(with_window(model.sliding, span))
             done[i], behind[i] = done[i] + len(chunk), revocable - len(draft)
         logits = model.forward(spans).cpu().clone().split([span.outputs for span in spans])
         for i, own in zip(active, logits, strict=True):

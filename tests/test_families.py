@@ -32,6 +32,7 @@ from tests.families import (
     relative_errors,
     rope,
     save_random,
+    with_window,
     worst_error,
 )
 from tests.shared import SHARED
@@ -96,10 +97,11 @@ def test_bfloat16_logits_are_identical_however_the_work_is_cut(name, quantize, t
     assert torch.equal(alone, paged_logits(model, TEXTS, [1], wrong_guesses=4)[0])
     assert torch.equal(alone, paged_logits(other, TEXTS, [7, 1, 64])[0])
     # Sequences that share their first nine pages are attended to together.
-    model.forward([Span(TEXTS[0][:288], 0, list(range(9)), 0)])
+    model.forward([model.sliding.spread(Span(TEXTS[0][:288], 0, list(range(9)), 0))])
     for slot in (1, 2) if model.slots else ():
         model.copy_state(0, slot)
     twins = [Span(TEXTS[0][288:290], 288, [*range(9), 9 + slot], 2, slot) for slot in range(3)]
+    twins = [with_window(model.sliding, span) for span in twins]
     assert torch.equal(model.forward(twins), alone[288:290].repeat(3, 1))
 
 

@@ -437,8 +437,9 @@ class CpuOperations(Operations):
 
     def _pages(self, heads: Heads) -> rotate.Pages:
         return rotate.Pages(
-            address=self.cache[:, self._page_starts[heads.borrows or heads] :].data_ptr(),
-            page_stride=self.page_elements,
+            address=self.cache[:, self.layout[heads].start :].data_ptr(),
+            page_stride=self.layout.elements,
+            table=self.layout[heads].table,
             kv_heads=heads.kv,
             group=heads.group,
             size=heads.size,

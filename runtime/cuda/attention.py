@@ -11,7 +11,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["window_page"])
 def attend(
     queries: tl.tensor,
     cache: tl.tensor,
@@ -22,6 +22,9 @@ def attend(
     positions: tl.tensor,
     work: tl.tensor,  # the number of tiles; the tiles; and the page tables that they point to
     sinks: tl.tensor,
+    window_page: tl.tensor,  # which one holds this layer, if any does
+    IN_WINDOW_PAGES: tl.constexpr,
+    TABLE_STRIDE: tl.constexpr,
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -41,10 +44,11 @@ def attend(
     column = tl.arange(0, VALUE_BLOCK)[None, :]
     is_value = column < VALUE_SIZE
     for index in range(tl.program_id(1), tl.load(work), tl.num_programs(1)):
-        tile = work + 1 + 6 * index
+        tile = work + 1 + 7 * index
         first, count = tl.load(tile), tl.load(tile + 1)
         begin, end = tl.load(tile + 2), tl.load(tile + 3)
-        part, table = tl.load(tile + 4), work + tl.load(tile + 5)
+        part = tl.load(tile + 4)
+        table = work + (tl.load(tile + 6) + window_page if IN_WINDOW_PAGES else tl.load(tile + 5))
         row = first + tl.minimum(query // GROUP, count - 1)
         place = (row * KV_HEADS * GROUP + head)[:, None]
         q = tl.load(queries + place * SIZE + at, at < SIZE, 0)
@@ -68,7 +72,7 @@ def attend(
             for start in range(clear if masked else begin, end if masked else clear, KEY_BLOCK):
                 key = start + tl.arange(0, KEY_BLOCK)
                 read = tl.minimum(key, end - 1) if masked else key
-                page = tl.load(table + read // PAGE).to(tl.int64)
+                page = tl.load(table + read // PAGE * TABLE_STRIDE).to(tl.int64)
                 token = kv_head * PAGE + read % PAGE
                 key_offset = page * PAGE_STRIDE + token * SIZE
                 value_offset = page * PAGE_STRIDE + token * VALUE_SIZE

@@ -26,6 +26,7 @@ class Graphs:
         self,
         forward: Callable[[Tensor, Shape], Tensor],
         parts_for: Callable[[int], int],
+        tables: int,
         device: torch.device,
     ) -> None:
         """`forward` takes a packed batch. `parts_for` says how many parts some rows may have."""
@@ -33,7 +34,7 @@ class Graphs:
         self._buffer = torch.zeros(BUFFER, dtype=torch.int32, device=device)
         self._shapes = sorted(
             {
-                Shape(rows, min(rows, outputs), parts_for(rows))
+                Shape(rows, min(rows, outputs), parts_for(rows), tables)
                 for rows in ROWS
                 for outputs in (FEW_OUTPUTS, MOST_OUTPUTS if rows <= MOST_OUTPUTS else FEW_OUTPUTS)
             }
@@ -42,7 +43,8 @@ class Graphs:
     def shape_for(self, batch: Batch) -> Shape | None:
         rows, outputs = len(batch.tokens), len(batch.outputs)
         shape = next((s for s in self._shapes if s.rows >= rows and s.outputs >= outputs), None)
-        return shape if shape and batch.page_tables.size <= BUFFER // 2 and self._replays else None
+        tables = batch.page_tables.size + batch.window_tables.size
+        return shape if shape and tables <= BUFFER // 2 and self._replays else None
 
     def replay(self, packed: np.ndarray, shape: Shape) -> Tensor:
         self._fill(packed)

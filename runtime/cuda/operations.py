@@ -49,11 +49,12 @@ class CudaOperations(TorchOperations):
     def __init__(self, geometry: Geometry, precision: Precision, device: torch.device) -> None:
         super().__init__(geometry, precision, device)
         self._tuning = Tuning(geometry, self.dtype, device)
+        self._tables = 1 + self.layout.sliding.pages
         self._absent = torch.zeros(1, 1, device=device)  # for a pointer that a kernel never reads
 
     def begin(self, batch: Batch) -> None:
         tiling = self._tiling(batch, len(batch.tokens))
-        shape = Shape(len(batch.tokens), len(batch.outputs), int(tiling.parts.sum()))
+        shape = Shape(len(batch.tokens), len(batch.outputs), int(tiling.parts.sum()), self._tables)
         self._unpack(self.upload(pack(batch, tiling, shape)), shape)
 
     def runner(self, forward: Callable[[], Tensor]) -> Runner:
@@ -61,7 +62,8 @@ class CudaOperations(TorchOperations):
             self._unpack(packed, shape)
             return forward()
 
-        graphs, eager = Graphs(padded, self._most_parts, self.device), super().runner(forward)
+        graphs = Graphs(padded, self._most_parts, self._tables, self.device)
+        eager = super().runner(forward)
 
         def run(batch: Batch) -> Tensor:
             if shape := graphs.shape_for(batch):
@@ -174,7 +176,7 @@ class CudaOperations(TorchOperations):
             common_key=common_key,
             out=out,
             cache=self._first_page(heads),
-            slots=self.rows.slots,
+            slots=self.rows.slots[self.layout[heads].table],
             cosines=cos,
             sines=sin,
             query_scales=self.rows.rotation.query_scales,
@@ -185,7 +187,7 @@ class CudaOperations(TorchOperations):
             VALUE_STRIDE=values.stride(0),
             COMMON_STRIDE=common_key.stride(0),
             ANGLE_STRIDE=cos.stride(0),
-            PAGE_STRIDE=self.page_elements,
+            PAGE_STRIDE=self.layout.elements,
             PAGE=PAGE_SIZE,
             HEADS=heads.queries,
             KV_HEADS=heads.kv,
@@ -203,6 +205,7 @@ class CudaOperations(TorchOperations):
         own, rows, size = self._sections, len(queries), heads.value_size
         out, blocks = queries.new_empty(rows, heads.queries * size), self._tuning.attention(rows)
         means = queries.new_empty(self._parts, heads.queries, size, dtype=torch.float32)
+        table = self.layout[heads].table
         shared = {
             "out": out,
             "means": means,
@@ -219,10 +222,13 @@ class CudaOperations(TorchOperations):
             positions=own.positions,
             work=own.work,
             sinks=sinks,
+            window_page=table - 1,
+            IN_WINDOW_PAGES=table > 0,
+            TABLE_STRIDE=self.layout.sliding.pages if table else 1,
             SCALE=heads.scale,
             SOFTCAP=heads.softcap,
             WINDOW=heads.window or 0,
-            PAGE_STRIDE=self.page_elements,
+            PAGE_STRIDE=self.layout.elements,
             PAGE=PAGE_SIZE,
             KV_HEADS=heads.kv,
             GROUP=heads.group,
@@ -368,7 +374,7 @@ class CudaOperations(TorchOperations):
         return out[:, skipped:]
 
     def _first_page(self, heads: Heads) -> Tensor:
-        return self.cache[0, self._page_starts[heads.borrows or heads] :]
+        return self.cache[0, self.layout[heads].start :]
 
     def _ring(self, owner: Convolution | Recurrence) -> dict[str, Any]:
         return {

@@ -12,6 +12,7 @@ from runtime.batch import EXTENT_COLUMNS, LIMITS, Batch
 from runtime.cuda.tiles import Tiling
 
 ALIGNMENT = 4  # elements; Triton compiles a kernel again for a pointer that is not on 16 bytes
+TILE_COLUMNS = 7  # `Tiling`'s, with the starts of the span's two tables in place of the span
 
 
 class Shape(NamedTuple):
@@ -20,6 +21,7 @@ class Shape(NamedTuple):
     rows: int
     outputs: int
     parts: int
+    tables: int  # 1 + the model's window pages
 
 
 class Sections(NamedTuple):
@@ -39,7 +41,10 @@ def sections(packed: Any, shape: Shape) -> Sections:
     *starts, end = _starts(sizes)
     fixed = (packed[start : start + size] for start, size in zip(starts, sizes, strict=True))
     views = Sections._make([*fixed, packed[end:]])
-    return views._replace(extents=views.extents.reshape(-1, EXTENT_COLUMNS))
+    return views._replace(
+        slots=views.slots.reshape(shape.tables, -1),
+        extents=views.extents.reshape(-1, EXTENT_COLUMNS),
+    )
 
 
 def blank(shape: Shape, work: int = 1) -> np.ndarray:
@@ -51,23 +56,31 @@ def blank(shape: Shape, work: int = 1) -> np.ndarray:
 
 
 def pack(batch: Batch, tiling: Tiling, shape: Shape) -> np.ndarray:
-    rows, tables_start = len(batch.tokens), 1 + tiling.tiles.size
-    packed = blank(shape, tables_start + batch.page_tables.size)
+    rows, tables_start = len(batch.tokens), 1 + len(tiling.tiles) * TILE_COLUMNS
+    windows_start = tables_start + batch.page_tables.size
+    packed = blank(shape, windows_start + batch.window_tables.size)
     own = sections(packed, shape)
     own.tokens[:rows], own.positions[:rows] = batch.tokens, batch.positions
-    own.slots[:rows], own.outputs[: len(batch.outputs)] = batch.slots, batch.outputs
+    own.slots[:, :rows], own.outputs[: len(batch.outputs)] = batch.slots, batch.outputs
     own.spans[:rows], own.extents[: len(batch.extents)] = batch.spans, batch.extents
     own.first_parts[1 : rows + 1] = tiling.parts
     own.first_parts[:] = own.first_parts.cumsum()
-    own.work[0], own.work[1:tables_start] = len(tiling.tiles), tiling.tiles.ravel()
-    own.work[6:tables_start:6] = tables_start + tiling.tiles[:, 5] * batch.page_tables.shape[1]
-    own.work[tables_start:] = batch.page_tables.ravel()
+    own.work[0] = len(tiling.tiles)
+    tiles, spans = own.work[1:tables_start].reshape(-1, TILE_COLUMNS), tiling.tiles[:, 5]
+    tiles[:, :5] = tiling.tiles[:, :5]
+    tiles[:, 5] = tables_start + spans * batch.page_tables.shape[1]
+    # A window table is given as if it began at the sequence's first page.
+    _, length, width = batch.window_tables.shape
+    tiles[:, 6] = windows_start + (spans * length - batch.first_windows[spans]) * width
+    own.work[tables_start:windows_start] = batch.page_tables.ravel()
+    own.work[windows_start:] = batch.window_tables.ravel()
     return packed
 
 
 def _sizes(shape: Shape) -> tuple[int, ...]:
     rows, extents = shape.rows, min(shape.rows, LIMITS["cuda"].sequences) * EXTENT_COLUMNS
-    return rows, rows, rows, shape.outputs, rows, extents, rows + 1
+    slots = shape.tables * (rows + -rows % ALIGNMENT)
+    return rows, rows, slots, shape.outputs, rows, extents, rows + 1
 
 
 def _starts(sizes: tuple[int, ...]) -> list[int]:

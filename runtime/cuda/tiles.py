@@ -16,6 +16,8 @@ SAME_SEQUENCE = 1 << 30
 
 
 class Tiling(NamedTuple):
+    """A tile reads through the tables of its earliest row's span, whose window is the oldest."""
+
     tiles: np.ndarray  # [tiles, 6]: first row, rows, first key, end key, part, span; longest first
     parts: np.ndarray  # [rows]
 
@@ -36,9 +38,10 @@ def _cut(
     for first, last, begin, end in runs:
         pieces = max(1, (end - begin) // size)  # one tile too many would need a wave of its own
         step = -(-(end - begin) // (pieces * SHORTEST_PART)) * SHORTEST_PART
+        span = spans[first + positions[first:last].argmin()]
         for key in range(begin, end, step):
             stop = min(key + step, end)
-            tiles[count] = first, last - first, key, stop, np.int64(parts[first]), spans[first]
+            tiles[count] = first, last - first, key, stop, np.int64(parts[first]), span
             parts[first:last] += 1
             count += 1
     return tiles[np.argsort(tiles[:count, 2] - tiles[:count, 3])], parts

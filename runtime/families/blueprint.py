@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from runtime.config import max_length
 from runtime.decoder import HEAD, Decoder
 from runtime.families.fields import Fields, Unsupported
 from runtime.families.rope import read_rope
@@ -87,7 +88,11 @@ class Blueprint:
         heads = Heads(self.config.num_attention_heads, kv, size, size, size**-0.5, rope)
         if heads.queries % heads.kv or size % 2:
             raise Unsupported(f"it has {heads.queries} and {kv} heads of size {size}")
-        return replace(heads, **changes)
+        heads = replace(heads, **changes)
+        # Some configs state a window that no sequence can outgrow. It needs no pages of its own.
+        if heads.window and heads.window >= max_length(self.config.config):
+            return replace(heads, window=None)
+        return heads
 
     def projections(self, scope: Scope, heads: Heads, bias: bool = False) -> dict[str, Linear]:
         return {

@@ -102,7 +102,7 @@ class StockNetwork(Network):
         if ops.device.type == "cuda":
             replace_norms(self._model, ops, getattr(self._config, "rms_norm_eps", 0.0))
         replace_experts(self._model, ops)
-        ops.allocate_cache(2)
+        ops.allocate_cache(2 * (1 + ops.layout.sliding.pages))
         try:
             # Rounding was asked for, so it must not count as a disagreement.
             if ops.precision.rounding:
@@ -148,12 +148,11 @@ class StockNetwork(Network):
 
     def _batched(self) -> Tensor:
         """In chunks of three, each after a chunk of another sequence."""
-        tokens, rows = self._probe.tolist(), []
+        tokens, sliding, rows = self._probe.tolist(), self._ops.layout.sliding, []
         for start in range(0, PROBE_TOKENS, 3):
             neighbour = Span(tokens[::-1][start : start + 3], start, [0], 0, state=0)
-            rows.append(
-                self._forward([neighbour, Span(tokens[start : start + 3], start, [1], 3, state=1)])
-            )
+            own = Span(tokens[start : start + 3], start, [1], 3, state=1)
+            rows.append(self._forward([sliding.spread(neighbour), sliding.spread(own)]))
         return torch.cat(rows)
 
     def _forward(self, spans: Sequence[Span]) -> Tensor:

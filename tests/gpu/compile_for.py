@@ -44,12 +44,13 @@ def operations(geometry, dtype):
 
 
 def begin(ops, rows):
-    ops.begin(flatten([Span([0] * rows, 0, range(10), 1)]))
+    ops.begin(flatten([ops.layout.sliding.spread(Span([0] * rows, 0, range(10), 1))]))
     return lambda width: torch.zeros(rows, width, dtype=ops.dtype)
 
 
 def attention(heads, dtype):
-    ops, common = operations(Geometry((heads,)), dtype), heads.size - heads.value_size
+    geometry = Geometry((replace(heads), replace(heads), heads))  # A window then has its own page.
+    ops, common = operations(geometry, dtype), heads.size - heads.value_size
     for rows in (1, 70, 300):
         zeros = begin(ops, rows)
         queries = ops.rotate_and_store(

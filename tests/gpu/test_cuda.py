@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -35,7 +36,7 @@ GPUS = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 def attended(ops, heads, spans, qkv):
-    ops.begin(flatten(spans))
+    ops.begin(flatten([families.with_window(ops.layout.sliding, span) for span in spans]))
     sinks = torch.tensor([-1.0, 0.0, 2.0, 5.0], device=DEVICE) if heads.sinks else None
     return ops.attend(heads, ops.rotate_and_store(heads, *qkv), sinks)
 
@@ -52,10 +53,11 @@ def attended(ops, heads, spans, qkv):
 )
 def test_attention_matches_the_reference_on_mixed_batches(heads):
     torch.manual_seed(0)
-    geometry = Geometry((heads,))
+    # Behind two layers like it, one with a window lies in the second window page.
+    geometry = Geometry((replace(heads), replace(heads), heads))
     both = [kind(geometry, FLOAT32, DEVICE) for kind in (CudaOperations, TorchOperations)]
     for ops in both:
-        ops.allocate_cache(16)
+        ops.allocate_cache(3 * 16)
         ops.cache.fill_(torch.nan)
     pages = [7, 2, 9, 0, 4, 15, 14, 13, 12, 11]
     for spans in (
@@ -67,6 +69,7 @@ def test_attention_matches_the_reference_on_mixed_batches(heads):
             Span([0], 302, pages, 0),
             Span([0] * 3, 288, [*pages[:9], 8], 0),
         ],
+        [Span([0], 303, pages, 0), Span([0], 290, [*pages[:9], 8], 0)],
     ):
         rows = sum(len(span.tokens) for span in spans)
         widths = [heads.queries * heads.size, heads.kv * heads.size, heads.kv * heads.value_size]
@@ -98,11 +101,16 @@ def test_decoder_matches_transformers_with_padding_and_a_rejected_draft(name, tm
     network = TunedNetwork(describe(config, weights), weights, config.tie_word_embeddings)
     ops = CudaOperations(network.geometry, FLOAT32, DEVICE)
     network.load(ops)
-    ops.allocate_cache(4, slots=3)
+    sliding = ops.layout.sliding
+    ops.allocate_cache(4 * (1 + sliding.pages), slots=3)
     memory = ops.cache, ops.rings, ops.states
     for part in memory:
         part.fill_(torch.nan)
-    run = network.runner()
+    runner = network.runner()
+
+    def run(spans):
+        return runner([sliding.spread(span) for span in spans])
+
     first, second = families.random_tokens(10, 1), families.random_tokens(2, 2)
     assert len(run([Span(first[:4], 0, [3], 0, state=2, revocable=1)])) == 0
     guessing = Span([*first[4:6], 9], 4, [3], 2, state=2, replayed=1, revocable=3)

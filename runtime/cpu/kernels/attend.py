@@ -96,6 +96,18 @@ def _restrict(op: Arguments, scores: Pointer, count: int, end: int) -> None:
 
 
 @kernel
+def _head_cache(op: Arguments, context: Context, span: int, index: int, head: int) -> Pointer:
+    """A page that is only fetched ahead may lie outside the span's table. The nearest will do."""
+    batch = context.batch
+    if op.pages.table:
+        row = min(max(index - batch.first_windows[span], 0), batch.window_tables.shape[1] - 1)
+        page = batch.window_tables[span, row, op.pages.table - 1]
+    else:
+        page = batch.page_tables[span, min(index, batch.page_tables.shape[1] - 1)]
+    return head_cache(op.pages, context, page, head)
+
+
+@kernel
 def _attend_block(
     op: Arguments,
     context: Context,
@@ -109,14 +121,20 @@ def _attend_block(
     batch, size, group = context.batch, op.pages.size, op.pages.group
     first, last = rows
     count = (last - first) * group
-    table = batch.page_tables[batch.spans[last - 1]]
+    # The earliest row's window reaches back the furthest. Pages before it may have been freed.
+    earliest = first
+    for row in range(first, last):
+        if batch.positions[row] < batch.positions[earliest]:
+            earliest = row
+    span = batch.spans[earliest]
+    passed = max(batch.positions[earliest] + 1 - op.window - block, 0) // PAGE_SIZE
     length = min(BLOCK, batch.positions[last - 1] + 1 - block)
     pages, first_page = -(-length // PAGE_SIZE), block // PAGE_SIZE
     queries = pointer(op.queries, context.operand) + (head * context.rows + first) * group * size
     weights = pointer(scratch, context.operand)  # each row takes the place of its scores
     stride = SCORE_STRIDE * steps_per_lane(context.operand)
-    for page in range(pages):
-        keys = head_cache(op.pages, context, table[first_page + page], head)
+    for page in range(passed, pages):
+        keys = _head_cache(op, context, span, first_page + page, head)
         scores, panels = Grid(scratch + page * PAGE_SIZE, SCORE_STRIDE), Grid(keys, PANEL * size)
         values = keys + PAGE_SIZE * size
         multiply(
@@ -130,18 +148,17 @@ def _attend_block(
             op, scratch + own, weights + query * stride, pages * PAGE_SIZE, state
         )
     # Fetch the keys that come next: this sequence's next block, or else the next sequence's first.
-    next_table, next_page = table, first_page + BLOCK // PAGE_SIZE
+    next_span, next_page = span, first_page + BLOCK // PAGE_SIZE
     if batch.positions[last - 1] < block + BLOCK and last < context.rows:
-        next_table, next_page = batch.page_tables[batch.spans[last]], 0
-    for page in range(pages):
-        values = head_cache(op.pages, context, table[first_page + page], head) + PAGE_SIZE * size
-        later = next_table[min(next_page + page, len(table) - 1)]
+        next_span, next_page = batch.spans[last], 0
+    for page in range(passed, pages):
+        values = _head_cache(op, context, span, first_page + page, head) + PAGE_SIZE * size
         depth = min(PAGE_SIZE, (length - page * PAGE_SIZE + 1) // 2 * 2)
         left, right = (
             Grid(weights + page * PAGE_SIZE, stride),
             Grid(values, PANEL * PAGE_SIZE),
         )
-        following = head_cache(op.pages, context, later, head)
+        following = _head_cache(op, context, next_span, next_page + page, head)
         multiply(
             left, count, right, op.pages.padded_values // PANEL, depth, states, True, following
         )

@@ -36,6 +36,7 @@ class Pages(NamedTuple):
 
     address: Address  # in page 0
     page_stride: int
+    table: int  # see `paging.Place`
     kv_heads: int
     group: int  # queries for each kv head
     size: int
@@ -97,12 +98,8 @@ def _prepare(op: Arguments, context: Context, row: int, head: Pointer, role: int
 def _store_key_and_value(
     op: Arguments, context: Context, row: int, head: int, scratch: Pointer
 ) -> None:
-    slots, stored, size, common = (
-        context.batch.slots,
-        context.stored,
-        op.pages.size,
-        op.common_key.width,
-    )
+    slots, stored = context.batch.slots[op.pages.table], context.stored
+    size, common = op.pages.size, op.common_key.width
     page, token = divmod(slots[row], PAGE_SIZE)
     cache = head_cache(op.pages, context, page, head)
     _copy(floats(op.common_key, row), scratch, common)
