@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from logits.tokens import Tokens
 from runtime.batch import LIMITS, MOST_REVOCABLE
 from runtime.network import CostShares
+from runtime.paging import Sliding
 from scheduler.cache import Cache
 from scheduler.costs import StepCosts
 from scheduler.planner import Planner
@@ -26,11 +27,12 @@ class Scheduler:
 
         sizes = {
             "pages": pages,
+            "sliding": Sliding(),
             "slots": slots,
             "most_revocable": MOST_REVOCABLE,
             "asynchronous": False,
         }
-        self.cache = Cache(SimpleNamespace(copy_page=copy, copy_state=copy, **sizes))
+        self.cache = Cache(SimpleNamespace(copy_pages=copy, copy_state=copy, **sizes))
         self.planner = Planner(self.cache, StepCosts(CostShares(), 1e-2, 1e-3), LIMITS["cpu"])
         self.added = 0
 

@@ -76,6 +76,11 @@ class Model:
         """It is known once a pass has run."""
         return self._ops.has_graphs
 
+    @property
+    def cache_tokens(self) -> int:
+        """The longest sequence that the pages could hold."""
+        return self.sliding.longest_within(self.pages)
+
     def forward(self, spans: Sequence[Span]) -> Tensor:
         """Logits in float32, [outputs, vocabulary]. The next pass may overwrite them."""
         return self._run(spans)
@@ -84,9 +89,12 @@ class Model:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
 
-    def copy_page(self, source: int, target: int) -> None:
+    def copy_pages(self, sources: list[int], targets: list[int]) -> None:
+        """A page may be both a source and a target."""
         if self._network.paged:
-            self._ops.cache[target] = self._ops.cache[source]
+            copies = [self._ops.cache[source].clone() for source in sources]
+            for target, copy in zip(targets, copies, strict=True):
+                self._ops.cache[target] = copy
 
     def copy_state(self, source: int, target: int) -> None:
         self._network.copy_state(source, target)

@@ -4,21 +4,24 @@ and whether the rest fits.
 
 from typing import NamedTuple, Protocol
 
-from runtime.batch import PAGE_SIZE, Span
-from scheduler.pages import Bookmark, Page, PagePool, pages_for
+from runtime.batch import PAGE_SIZE, Span, pages_for
+from runtime.paging import Sliding
+from scheduler.pages import Block, Bookmark, Page, PagePool
 from scheduler.sequence import Sequence
 from scheduler.snapshots import Snapshot, StateSlots
+from scheduler.windows import Windows
 
 
 class Storage(Protocol):
     """The memory that is managed. `runtime.model.Model` is one."""
 
     pages: int
+    sliding: Sliding
     slots: int  # 0 if the model has no recurrent state
     most_revocable: int  # how many tokens a state can stay behind its sequence
     asynchronous: bool  # whether a token is parsed while the next pass runs
 
-    def copy_page(self, source: int, target: int) -> None: ...
+    def copy_pages(self, sources: list[int], targets: list[int]) -> None: ...
 
     def copy_state(self, source: int, target: int) -> None: ...
 
@@ -33,7 +36,9 @@ class Hit(NamedTuple):
 class Cache:
     def __init__(self, storage: Storage) -> None:
         self.slots = StateSlots(storage.slots, storage.copy_state)
-        self.pages = PagePool(storage.pages, storage.copy_page, self.slots.forget)
+        self.sliding = storage.sliding
+        self.pages = PagePool(storage.pages, self.sliding.pages, storage.copy_pages, self._evicted)
+        self._windows = Windows(self.pages, self.sliding)
         self._most_revocable = storage.most_revocable
         # A token that is parsed late is rolled back after the state has moved on by one more.
         self._decoding_slack = int(storage.asynchronous)
@@ -44,9 +49,12 @@ class Cache:
         known = sequence.bookmark.path() if sequence.bookmark else []
         path, matched = self.pages.match(root, tokens, limit, known[: limit // PAGE_SIZE])
         sequence.bookmark = Bookmark.after(path[: matched // PAGE_SIZE])
-        if not self.slots.size:
-            return Hit(path, matched, matched, None)
-        return Hit(path, matched, *self.slots.latest([root, *path], tokens, matched))
+        cached, snapshot = self._windows.latest(path, matched), None
+        while self.slots.size:  # A model with both needs a snapshot where the window is whole.
+            resumable, snapshot = self.slots.latest([root, *path], tokens, cached)
+            if (cached := self._windows.latest(path, resumable)) == resumable:
+                break
+        return Hit(path, matched, cached, snapshot)
 
     def follow(self, sequence: Sequence, leader: Sequence, shared: int) -> None:
         """Takes the bookmark from a sequence that has computed the tokens that both start with."""
@@ -59,31 +67,41 @@ class Cache:
     def shortfall(self, sequence: Sequence, hit: Hit) -> int:
         """How many more pages it needs to start. Sharing one that is in use costs none."""
         shared = sum(page.users > 0 for page in hit.path[: hit.cached // PAGE_SIZE])
-        return pages_for(len(sequence.tokens)) - shared - self.pages.available
+        needed = pages_for(len(sequence.tokens)) + self._windows.needed(sequence, hit.cached)
+        return needed - shared - self.pages.available
 
     def start(self, sequence: Sequence, hit: Hit) -> None:
         if self.slots.size:
             sequence.state = self.slots.claim(hit.snapshot, sequence.id)
             sequence.absorbed = hit.snapshot.absorbed if hit.snapshot else 0
-        sequence.pages = self.pages.claim(hit.path, hit.cached, len(sequence.tokens))
-        sequence.computed = hit.cached
-        # Snapshot where this prompt leaves the cached prefix: later prompts often branch there too.
-        sequence.landmarks.add(hit.matched)
+        whole, part = divmod(hit.cached, PAGE_SIZE)
+        sequence.pages, sequence.computed = hit.path[:whole], hit.cached
+        self.pages.use(sequence.pages)
+        self._windows.begin(sequence, hit.cached, sequence.pages)
+        if part:
+            sequence.pages.append(page := self.pages.resume(hit.path[whole], part))
+            sequence.windows += [page.window] if page.window else []
+        self.reserve(sequence, 0)
+        if sequence.cached is None:
+            # Later prompts often branch where this one leaves the cached prefix.
+            sequence.landmarks.add(hit.matched)
+            sequence.cached = hit.cached
 
     def reserve(self, sequence: Sequence, extra: int) -> bool:
         """Pages for its tokens and `extra` more, if they can be had without preempting."""
-        missing = pages_for(len(sequence.tokens) + extra) - len(sequence.pages)
-        if missing > self.pages.available:
+        missing = max(pages_for(len(sequence.tokens) + extra) - len(sequence.pages), 0)
+        if missing + self._windows.missing(sequence, extra) > self.pages.available:
             return False
         sequence.pages += (self.pages.allocate() for _ in range(missing))
+        self._windows.reserve(sequence, extra)
         return True
 
-    def stride(self, sequence: Sequence) -> int:
-        """How far one step may take it, so that its state can still be saved at each landmark."""
-        if sequence.state is None:
-            return sequence.pending
-        ahead = (mark - sequence.computed for mark in sequence.landmarks)
-        return min([sequence.pending, *(gap + self._most_revocable for gap in ahead if gap > 0)])
+    def fit(self, sequence: Sequence, count: int) -> int:
+        """How many of its next `count` tokens one step can take. It reserves room for them."""
+        if sequence.state is not None:  # The state must still be there to save at each landmark.
+            gaps = (mark - sequence.computed for mark in sequence.landmarks)
+            count = min([count, *(gap + self._most_revocable for gap in gaps if gap > 0)])
+        return self._windows.extend(sequence, min(count, sequence.pending))
 
     def draft_room(self, sequence: Sequence, wanted: int) -> int:
         """A state must be able to leave out a whole draft, and the step's tokens before it."""
@@ -96,6 +114,9 @@ class Cache:
         start = sequence.computed
         tokens = sequence.tokens.between(start, start + count) + draft
         span = Span(tokens, start, sequence.page_ids(), sequence.outputs(count) + len(draft))
+        if sequence.windows:
+            ids = sequence.window_ids()
+            span = span._replace(window_pages=ids, first_window=sequence.first_window)
         if sequence.state is None:
             return span
         # Replaying costs a little, so only a prompt's chunk leaves out as much as it can.
@@ -109,6 +130,8 @@ class Cache:
         done = range(sequence.computed, sequence.computed + count)
         self.pages.publish(sequence.root, sequence.pages, sequence.tokens, done)
         sequence.computed = done.stop
+        self._windows.publish(sequence, done.start)
+        self._windows.slide(sequence)
         if sequence.state is not None and any(mark - 1 in done for mark in sequence.landmarks):
             self._save_state(sequence, give_up=False)
 
@@ -121,13 +144,24 @@ class Cache:
             self.discard_state(sequence)
         self._save_state(sequence, give_up=True)
         sequence.bookmark = Bookmark.after(sequence.pages[: sequence.computed // PAGE_SIZE])
-        self.pages.release(sequence.pages)
+        if sequence.awaits_tool:
+            self._protect(sequence)
+        self.pages.release(sequence.blocks)
         sequence.restart()
 
     def discard_state(self, sequence: Sequence) -> None:
         if sequence.state is not None:
             self.slots.release(sequence.state)
             sequence.state = None
+
+    def _protect(self, sequence: Sequence) -> None:
+        self.pages.protect([*sequence.pages, *self._windows.last_turns(sequence)])
+        depth = max(max(sequence.landmarks) - self._most_revocable, 0) // PAGE_SIZE
+        self.slots.protect([sequence.root, *sequence.pages][depth:])
+
+    def _evicted(self, block: Block) -> None:
+        if isinstance(block, Page):
+            self.slots.forget(block)
 
     def _save_state(self, sequence: Sequence, give_up: bool) -> None:
         if sequence.state is not None:

@@ -16,13 +16,12 @@ from logits.rationing import Ration
 from logits.sampler import sample
 from logits.settings import Sampling
 from parsers.vocabulary import Vocabulary
-from runtime.batch import PAGE_SIZE, Span
+from runtime.batch import Span, pages_for
 from runtime.model import Model
 from scheduler.cache import Cache
 from scheduler.costs import StepCosts
 from scheduler.drafts import Drafter, Guess, Tally, worthwhile
 from scheduler.messages import Failure, Request, Stats, Update
-from scheduler.pages import pages_for
 from scheduler.planner import Plan, Planner
 from scheduler.reply import Reply
 from scheduler.sequence import Sequence
@@ -66,7 +65,7 @@ class Engine:
     @property
     def stats(self) -> Stats:
         planner, pages = self._planner, self.cache.pages
-        used = (pages.size - pages.available) * PAGE_SIZE
+        used = self._model.cache_tokens * (pages.size - pages.available) // pages.size
         totals = planner.preemptions, self._drafted, self._accepted
         prefills = [sequence for sequence in planner.running if sequence.pending > 1]
         return Stats(
@@ -236,6 +235,7 @@ class Engine:
             self.abort(request_id)
             return Update(request_id, [], [], end=failure(error))
         if job.reply.ended:
+            job.sequence.awaits_tool = job.reply.ended == "tool_calls"
             self.abort(request_id)
             if job.drafter:
                 job.drafter.remember()
@@ -260,7 +260,9 @@ def _measure(model: Model) -> StepCosts:
 
     def seconds(rows: int) -> float:
         started = time.perf_counter()
-        logits = model.forward([Span([0] * rows, 0, [0] * pages_for(rows), 1)])
+        logits = model.forward(
+            [model.sliding.spread(Span([0] * rows, 0, [0] * pages_for(rows), 1))]
+        )
         sample(logits, [Sampling(1, temperature=0)], [0.0])
         return time.perf_counter() - started
 

@@ -8,7 +8,7 @@ from runtime.batch import PAGE_SIZE, Limits
 from scheduler.cache import Cache
 from scheduler.costs import StepCosts
 from scheduler.fairness import Shares
-from scheduler.pages import Page, pages_for
+from scheduler.pages import Block, Page
 from scheduler.sequence import Sequence
 
 # How long a step may take: streams wait for it, and so do arrivals and aborts.
@@ -88,10 +88,9 @@ class Planner:
         """A small sequence may start before `blocked`, while `blocked` must wait for older ones
         anyway. If every sequence could, `blocked` might never find room.
         """
-        ahead = sum(len(other.pages) for other in self.running if other.id > blocked.id)
-        is_small = (
-            ahead + pages_for(len(sequence.tokens)) <= OVERTAKING_SHARE * self._cache.pages.size
-        )
+        passing = [sequence, *(other for other in self.running if other.id > blocked.id)]
+        pages = sum(self._cache.sliding.pages_to_run(len(each.tokens)) for each in passing)
+        is_small = pages <= OVERTAKING_SHARE * self._cache.pages.size
         return is_small and bool(self.running) and self.running[0].id < blocked.id
 
     def _start(self, sequence: Sequence) -> bool:
@@ -106,7 +105,6 @@ class Planner:
         if not self._make_room(sequence, missing, shared=hit.path[: hit.cached // PAGE_SIZE]):
             return False
         self._cache.start(sequence, hit)
-        sequence.cached = hit.cached if sequence.cached is None else sequence.cached
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_by_age)
         return True
@@ -115,14 +113,14 @@ class Planner:
         """Preempts those with more than their share, but only if that frees a slot and the
         `missing` pages. Freeing one of the `shared` pages gains nothing.
         """
-        staying, leaving, released = list(self.running), [], Counter[Page]()
+        staying, leaving, released = list(self.running), [], Counter[Block]()
         while missing > 0 or len(staying) >= self._limits.sequences:
             if not (displaced := Shares(staying).displaced_by(sequence)):
                 return False
             staying.remove(displaced)
             leaving.append(displaced)
-            released.update(set(displaced.pages).difference(shared))
-            missing -= sum(released[page] == page.users for page in displaced.pages)
+            released.update(set(displaced.blocks).difference(shared))
+            missing -= sum(len(own.ids) for own in displaced.blocks if released[own] == own.users)
         for displaced in leaving:
             self._preempt(displaced)
         return True
@@ -164,7 +162,7 @@ class Planner:
             done = plan.get(sequence, 0)
             start = sequence.computed + done
             count = min(costs.rows_within(start, work * share), int(rows * share))
-            count = min(max(count, share < 1), self._cache.stride(sequence) - done)
+            count = self._cache.fit(sequence, done + max(count, share < 1)) - done
             if sequence.uncached:
                 count = min(count, scored)
                 scored -= max(count, 0)

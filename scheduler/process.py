@@ -117,7 +117,7 @@ class EngineProcess:
             format=model.format,
             vocab_size=model.vocab_size,
             max_length=model.max_length,
-            cache_tokens=model.pages * PAGE_SIZE,
+            cache_tokens=model.cache_tokens,
             page_size=PAGE_SIZE,
             path=model.path,
             graphs=model.has_graphs,

@@ -1,9 +1,11 @@
 from array import array
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from logits.tokens import Tokens
 from runtime.batch import PAGE_SIZE
-from scheduler.pages import Bookmark, Page
+from scheduler.pages import Block, Bookmark, Page, Window
 
 
 @dataclass(eq=False)
@@ -21,11 +23,14 @@ class Sequence:
     leader: "tuple[Sequence, int] | None" = None  # who computes its start, and how many tokens
     bookmark: Bookmark | None = None  # while it waits, how far it is known to match the cache
     pages: list[Page] = field(default_factory=list)
+    windows: list[Window] = field(default_factory=list)  # for some consecutive pages
+    first_window: int = 0  # the index of the first of those
     computed: int = 0
     cached: int | None = None  # prompt tokens found in the cache when it was first admitted
     state: int | None = None  # the slot of its recurrent state
     absorbed: int = 0  # how many tokens that state has taken in
-    landmarks: set[int] = field(default_factory=set)  # positions where a snapshot is worth taking
+    landmarks: set[int] = field(default_factory=set)  # positions where later prompts may resume
+    awaits_tool: bool = False  # Its reply ended in a call, so a next turn is nearly certain.
     _final_ids: "array[int]" = field(default_factory=lambda: array("q"))  # of full, computed pages
 
     @property
@@ -37,6 +42,14 @@ class Sequence:
         """How many of its tokens may come from the cache. The last one must give logits."""
         return 0 if self.uncached else len(self.tokens) - 1
 
+    @property
+    def window_end(self) -> int:
+        return self.first_window + len(self.windows)
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [*self.pages, *self.windows]
+
     def outputs(self, count: int) -> int:
         """How many rows of logits its next `count` tokens need."""
         return count if self.uncached else int(count == self.pending)
@@ -47,6 +60,10 @@ class Sequence:
         self._final_ids = ids[: self.computed // PAGE_SIZE]
         return ids
 
+    def window_ids(self) -> np.ndarray:
+        return np.array([window.ids for window in self.windows], np.int64)
+
     def restart(self) -> None:
         self.pages, self._final_ids, self.state = [], array("q"), None
-        self.computed = self.absorbed = 0
+        self.windows = []
+        self.computed = self.absorbed = self.first_window = 0

@@ -4,13 +4,15 @@ A model with state can resume only where it has a snapshot. One hangs on the las
 it, and goes when that page does.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from logits.tokens import Tokens, common_length
 from runtime.batch import PAGE_SIZE
+from scheduler.eviction import EvictionQueue
 from scheduler.pages import Page
+
+PROTECTED_SHARE = 1 / 2  # of the slots, at most, since running sequences take snapshots too
 
 
 @dataclass(eq=False)
@@ -32,11 +34,11 @@ class StateSlots:
         self._copy_state = copy_state
         self._free = list(reversed(range(size)))
         self._by_page: dict[Page, list[Snapshot]] = {}
-        self._by_use: OrderedDict[Snapshot, None] = OrderedDict()  # least recently used first
+        self._by_use = EvictionQueue[Snapshot](PROTECTED_SHARE * size)
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._by_use)
+        return len(self._free) + self._by_use.idle_size
 
     def latest(self, nodes: list[Page], tokens: Tokens, limit: int) -> tuple[int, Snapshot | None]:
         """The furthest position up to `limit` at which `tokens` can resume, and from what.
@@ -64,7 +66,7 @@ class StateSlots:
         if source.given_up_by == sequence_id:  # Requeuing must not crowd out others' snapshots.
             self._remove(source)
             return source.slot
-        self._by_use.move_to_end(source)
+        self._by_use.add(source)
         return self._copy(source.slot)
 
     def save(self, state: Snapshot) -> None:
@@ -72,7 +74,7 @@ class StateSlots:
         is_given_up = state.given_up_by is not None
         for other in self._by_page.get(state.page, ()):
             if other.absorbed <= state.absorbed and other.tail[: len(state.tail)] == state.tail:
-                self._by_use.move_to_end(other)
+                self._by_use.add(other)
                 if is_given_up:
                     self.release(state.slot)
                 return
@@ -81,10 +83,13 @@ class StateSlots:
                 return
             state.slot = self._copy(state.slot)
         self._by_page.setdefault(state.page, []).append(state)
-        self._by_use[state] = None
+        self._by_use.add(state)
 
     def release(self, slot: int) -> None:
         self._free.append(slot)
+
+    def protect(self, pages: list[Page]) -> None:
+        self._by_use.protect(each for page in pages for each in self._by_page.get(page, ()))
 
     def forget(self, page: Page) -> None:
         for snapshot in list(self._by_page.get(page, ())):
@@ -98,7 +103,7 @@ class StateSlots:
 
     def _allocate(self) -> int:
         if not self._free:
-            self._drop(next(iter(self._by_use)))
+            self._drop(self._by_use.oldest())
         return self._free.pop()
 
     def _drop(self, snapshot: Snapshot) -> None:
@@ -106,7 +111,7 @@ class StateSlots:
         self.release(snapshot.slot)
 
     def _remove(self, snapshot: Snapshot) -> None:
-        del self._by_use[snapshot]
+        self._by_use.forget(snapshot)
         self._by_page[snapshot.page].remove(snapshot)
         if not self._by_page[snapshot.page]:
             del self._by_page[snapshot.page]

@@ -30,7 +30,7 @@ VOCABULARY = Vocabulary(byte_tokenizer().to_str(), families.VOCAB, [256], FORMAT
 def make(folder, name="llama", pages=200, device="cpu", **engine):
     reference = families.save_random(families.make_config(name), folder)
     model = Model(ModelOptions(folder, device, kv_cache_memory=64 << 20))
-    model.pages = pages
+    model.pages = pages * (1 + model.sliding.pages)
     return reference, model, Engine(model, VOCABULARY, **engine)
 
 
@@ -245,3 +245,22 @@ def test_slow_grammars_take_turns_and_write_what_they_would_have(
     assert [r.tokens for r in run(engine, *requests())] == [r.tokens for r in expected]
     assert progress[10][4] == 10
     assert 5 <= sum(progress[10][n] for n in range(4)) <= 10
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "gemma4_text", "gpt_oss", "mistral", "gemma2"])
+def test_far_past_the_window_cached_and_preempted_sequences_match_transformers(name, tmp_path):
+    reference, model, _ = make(tmp_path, name)
+    model.pages = model.sliding.pages_to_run(900)
+    assert model.pages < (1 + model.sliding.pages) * 900 // 32, "windows must have to be freed"
+    engine, prompt = Engine(model, VOCABULARY), families.random_tokens(700, 0)
+    (first,) = run(engine, request(0, prompt, 70, history_length=695))
+    edited = [*prompt[:697], 9, 8, 7]
+    repeated = [*prompt, *first.tokens, 9]
+    second, third = (run(engine, request(n, own, 5))[0] for n, own in ((1, repeated), (2, edited)))
+    assert (second.end.cached_tokens, third.end.cached_tokens) == (769, 697)
+    crowd = [families.random_tokens(150, seed) for seed in range(1, 7)]
+    squeezed = run(engine, *(request(3 + i, own, 250) for i, own in enumerate(crowd)))
+    assert engine.stats.preemptions
+    results = [first, second, third, *squeezed]
+    for own, result in zip([prompt, repeated, edited, *crowd], results, strict=True):
+        assert_matches(reference, own, result)

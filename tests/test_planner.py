@@ -5,115 +5,29 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from logits.tokens import Tokens
-from runtime.batch import MOST_REVOCABLE, PAGE_SIZE, Limits
+from runtime.batch import MOST_REVOCABLE, PAGE_SIZE
 from runtime.network import CostShares
-from scheduler.cache import Cache
+from runtime.paging import Sliding
 from scheduler.costs import StepCosts
-from scheduler.planner import Planner
-from scheduler.sequence import Sequence
-
-POOL = 6
-
-
-class World:
-    """Each token's place holds the tenant and the whole text up to it, as real keys depend on it.
-    A state holds the text that it has taken in, and then the tokens that wait in its ring.
-    """
-
-    def __init__(
-        self,
-        pages=POOL,
-        max_rows=24,
-        sequences=4,
-        slots=0,
-        revocable=MOST_REVOCABLE,
-        asynchronous=False,
-    ):
-        self.pages, self.slots, self.most_revocable = pages, slots, revocable
-        self.places = [[None] * PAGE_SIZE for _ in range(pages)]
-        self.states = [None] * slots
-        self.asynchronous = asynchronous
-        self.cache = Cache(self)
-        self.limits = Limits(max_rows, 14, sequences)
-        self.planner = Planner(self.cache, StepCosts(CostShares(), 1e-3, 1e-4), self.limits)
-        self.lengths = {}  # of each live sequence, when it will be finished
-        self.tenants = {}
-        self.rows = 0
-
-    def copy_page(self, source, target):
-        self.places[target] = list(self.places[source])
-
-    def copy_state(self, source, target):
-        self.states[target] = self.states[source]
-
-    def add(self, tokens, new_tokens, tenant="", uncached=False, request=None):
-        number, root = len(self.tenants), self.cache.pages.root(tenant)
-        sequence = Sequence(
-            number, Tokens(list(tokens)), root, uncached, tenant, request or -number
-        )
-        self.lengths[sequence] = len(tokens) + new_tokens
-        self.tenants[sequence] = tenant
-        self.planner.add(sequence)
-        return sequence
-
-    def remove(self, sequence):
-        self.planner.remove(sequence)
-        del self.lengths[sequence]
-
-    def step(self, wrong_guesses=0):
-        plan = self.planner.plan()
-        assert plan or not self.lengths
-        assert sum(plan.values()) <= self.limits.rows
-        assert sum(s.outputs(count) for s, count in plan.items()) <= self.limits.outputs
-        for sequence, count in plan.items():
-            room = (
-                self.cache.draft_room(sequence, wrong_guesses) if count == sequence.pending else 0
-            )
-            assert room >= 0
-            draft = [9] * room if self.cache.reserve(sequence, room) else []
-            self.compute(sequence, self.cache.span(sequence, count, draft))
-        for sequence, count in plan.items():
-            self.rows += count
-            self.cache.advance(sequence, count)
-            text = self.text(sequence)
-            for at in range(sequence.computed):
-                place = self.places[sequence.pages[at // PAGE_SIZE].id][at % PAGE_SIZE]
-                assert place == (self.tenants[sequence], text[: at + 1])
-            if not sequence.pending:
-                sequence.tokens.append(sum(text) % 2)
-                if len(sequence.tokens) >= self.lengths[sequence]:
-                    self.remove(sequence)
-        return plan
-
-    def compute(self, sequence, span):
-        assert list(span.pages) == [page.id for page in sequence.pages]
-        tenant, before = self.tenants[sequence], self.text(sequence)[: span.start]
-        text = before + bytes(span.tokens)
-        for at in range(span.start, len(text)):
-            self.places[span.pages[at // PAGE_SIZE]][at % PAGE_SIZE] = tenant, text[: at + 1]
-        if self.slots:
-            owner, taken, ring = self.states[span.state] if span.start else (tenant, b"", b"")
-            assert (owner, taken + ring[: span.replayed]) == (tenant, before)
-            absorbed = len(text) - span.revocable
-            assert len(taken) <= absorbed and span.revocable <= self.most_revocable
-            self.states[span.state] = tenant, text[:absorbed], text[absorbed:]
-
-    def text(self, sequence):
-        return bytes(sequence.tokens.between(0, len(sequence.tokens)))
-
-    def drain(self):
-        for _ in range(200 * len(self.lengths)):
-            self.step()
-        assert not self.lengths, "a sequence starved"
+from tests.world import World
 
 
 class Machine(RuleBasedStateMachine):
     world = None
 
-    @initialize(state=st.sampled_from([(0, 0), (5, MOST_REVOCABLE), (9, MOST_REVOCABLE), (5, 0)]))
-    def start(self, state):
-        self.world = World(slots=state[0], revocable=state[1], asynchronous=state[0] == 9)
+    @initialize(
+        state=st.sampled_from([(0, 0), (5, MOST_REVOCABLE), (9, MOST_REVOCABLE), (5, 0)]),
+        sliding=st.sampled_from([Sliding(), Sliding(20, 1), Sliding(40, 2)]),
+    )
+    def start(self, state, sliding):
+        slots, revocable = state
+        self.world = World(
+            pages=sliding.pages_to_run(6 * PAGE_SIZE),
+            slots=slots,
+            revocable=revocable,
+            asynchronous=slots == 9,
+            sliding=sliding,
+        )
 
     @rule(
         shared=st.integers(1, 100),
@@ -122,11 +36,13 @@ class Machine(RuleBasedStateMachine):
         tenant=st.sampled_from("aab"),
         uncached=st.sampled_from([False, False, True]),
         choices=st.sampled_from([1, 1, 2, 5]),
+        calls=st.booleans(),
     )
-    def arrive(self, shared, own, new, tenant, uncached, choices):
+    def arrive(self, shared, own, new, tenant, uncached, choices, calls):
         request = len(self.world.tenants) + 1
         for _ in range(choices):
-            self.world.add([1] * shared + own, new, tenant, uncached, request)
+            sequence = self.world.add([1] * shared + own, new, tenant, uncached, request, calls)
+            sequence.landmarks.add(shared)
 
     @precondition(lambda self: self.world.lengths)
     @rule(choice=st.randoms(), requeue=st.booleans())
@@ -145,14 +61,14 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def every_page_is_accounted_for(self):
-        held = [page for sequence in self.world.planner.running for page in sequence.pages]
-        assert all(page.users == held.count(page) for page in held)
-        assert (
-            len({page.id for page in held})
-            == len(set(held))
-            == POOL - self.world.cache.pages.available
-        )
-        assert not any(sequence.pages for sequence in self.world.planner.waiting)
+        pool = self.world.cache.pages
+        held = [block for sequence in self.world.planner.running for block in sequence.blocks]
+        assert all(block.users == held.count(block) for block in held)
+        used = [id_ for block in set(held) for id_ in block.ids]
+        idle = [id_ for block in pool._idle._idle for id_ in block.ids]
+        assert sorted(used + idle + pool._empty) == list(range(pool.size))
+        assert pool.available == pool.size - len(used)
+        assert not any(sequence.blocks for sequence in self.world.planner.waiting)
 
     @invariant()
     def every_slot_is_accounted_for(self):
@@ -164,7 +80,7 @@ class Machine(RuleBasedStateMachine):
     def teardown(self):
         if self.world:
             self.world.drain()
-            assert self.world.cache.pages.available == POOL
+            assert self.world.cache.pages.available == self.world.pages
 
 
 TestMachine = Machine.TestCase
@@ -310,3 +226,70 @@ def test_step_costs_are_learned():
         costs.observe(work, max(0.02, 0.003 * work))
     assert abs(costs.floor / 0.02 - 1) < 0.1
     assert abs(costs.per_row / 0.003 - 1) < 0.1
+
+
+WINDOWS = Sliding(window=100, pages=10)
+
+
+def test_a_long_sequence_holds_only_its_window_and_its_next_turn_is_a_hit():
+    world = World(WINDOWS.pages_to_run(3000), max_rows=1000, sliding=WINDOWS)
+    assert world.pages < 3000 / PAGE_SIZE * 3
+    history, opener = [1] * 2000, [7, 7, 8]
+    for turn in range(3):
+        sequence = world.add(history + opener, 20)
+        sequence.landmarks.add(len(history))
+        world.drain()
+        assert sequence.cached == [0, 2022, 2122 + 2][turn]
+        # The first reply is sent back as it was, and the second without its thought.
+        history += ([7, 7] if turn else opener + sequence.tokens.written[:-1]) + [6] * 100
+    assert not world.planner.preemptions
+
+
+def test_the_window_at_the_end_of_a_history_outlasts_those_of_a_long_reply():
+    world = World(WINDOWS.pages_to_run(1500) + 40, max_rows=100, sliding=WINDOWS)
+    first = world.add([1] * 700 + [7, 8], 700)
+    first.landmarks.add(700)
+    while world.lengths:
+        world.step()
+    second = world.add([1] * 700 + [7, 9], 1)
+    world.drain()
+    assert second.cached == 701
+
+
+def test_short_sequences_share_the_pages_that_one_long_one_would_take():
+    world = World(WINDOWS.pages_to_run(8000), max_rows=400, sequences=14, sliding=WINDOWS)
+    for index in range(14):
+        world.add([index] * 40, 20)
+    world.step()
+    assert len(world.planner.running) == 14
+
+
+@pytest.mark.parametrize(("slots", "sliding"), [(0, Sliding()), (8, Sliding()), (0, WINDOWS)])
+@pytest.mark.parametrize("is_abandoned", [False, True])
+def test_a_session_that_waits_for_a_tool_outlasts_a_burst_of_one_off_prompts(
+    slots, sliding, is_abandoned, monkeypatch
+):
+    if is_abandoned:
+        monkeypatch.setattr("scheduler.eviction.PROTECTED_SECONDS", -1)
+    world = World(sliding.pages_to_run(600) * 2, 400, sequences=2, slots=slots, sliding=sliding)
+    system = [1] * 64
+    first = world.add(system + [2] * 400, 10, calls=True)
+    first.landmarks.add(460)
+    world.drain()
+    for index in range(20):
+        world.add(system + [3 + index] * 100, 2)
+    world.drain()
+    second = world.add([*world.text(first), 6], 1)
+    world.drain()
+    assert second.cached <= 64 if is_abandoned else second.cached == 473
+
+
+def test_waiting_sessions_leave_room_to_cache_other_prompts():
+    world = World(pages=64, max_rows=400)
+    for index in range(10):
+        world.add([index] * 300, 2, calls=True)
+        world.drain()
+    for prompt in ([20] * 100, [21] * 100, [20] * 100):
+        last = world.add(prompt, 1)
+        world.drain()
+    assert last.cached == 99

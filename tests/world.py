@@ -1,0 +1,117 @@
+"""A model of what each page and each state slot holds, with the real planner and cache over it."""
+
+from logits.tokens import Tokens
+from runtime.batch import MOST_REVOCABLE, PAGE_SIZE, Limits
+from runtime.network import CostShares
+from runtime.paging import Sliding
+from scheduler.cache import Cache
+from scheduler.costs import StepCosts
+from scheduler.planner import Planner
+from scheduler.sequence import Sequence
+
+NO_WINDOWS = Sliding()
+
+
+def page_id(span, table, index):
+    if not table:
+        return span.pages[index]
+    assert index >= span.first_window
+    return span.window_pages[index - span.first_window, table - 1]
+
+
+class World:
+    """Each token's place holds the tenant and the whole text up to it, as real keys depend on it.
+    A state holds the text that it has taken in, and then the tokens that wait in its ring.
+    """
+
+    def __init__(
+        self,
+        pages=6,
+        max_rows=24,
+        sequences=4,
+        slots=0,
+        revocable=MOST_REVOCABLE,
+        asynchronous=False,
+        sliding=NO_WINDOWS,
+    ):
+        self.pages, self.slots, self.most_revocable = pages, slots, revocable
+        self.places = [[None] * PAGE_SIZE for _ in range(pages)]
+        self.states = [None] * slots
+        self.asynchronous, self.sliding = asynchronous, sliding
+        self.cache = Cache(self)
+        self.limits = Limits(max_rows, 14, sequences)
+        self.planner = Planner(self.cache, StepCosts(CostShares(), 1e-3, 1e-4), self.limits)
+        self.lengths = {}  # of each live sequence, when it will be finished
+        self.tenants = {}
+        self.rows = 0
+
+    def copy_pages(self, sources, targets):
+        for target, copy in zip(targets, [list(self.places[id_]) for id_ in sources], strict=True):
+            self.places[target] = copy
+
+    def copy_state(self, source, target):
+        self.states[target] = self.states[source]
+
+    def add(self, tokens, new_tokens, tenant="", uncached=False, request=None, calls=False):
+        number, root = len(self.tenants), self.cache.pages.root(tenant)
+        sequence = Sequence(
+            number, Tokens(list(tokens)), root, uncached, tenant, request or -number
+        )
+        sequence.awaits_tool = calls
+        self.lengths[sequence] = len(tokens) + new_tokens
+        self.tenants[sequence] = tenant
+        self.planner.add(sequence)
+        return sequence
+
+    def remove(self, sequence):
+        self.planner.remove(sequence)
+        del self.lengths[sequence]
+
+    def step(self, wrong_guesses=0):
+        plan = self.planner.plan()
+        assert plan or not self.lengths
+        assert sum(plan.values()) <= self.limits.rows
+        assert sum(s.outputs(count) for s, count in plan.items()) <= self.limits.outputs
+        for sequence, count in plan.items():
+            room = (
+                self.cache.draft_room(sequence, wrong_guesses) if count == sequence.pending else 0
+            )
+            assert room >= 0
+            draft = [9] * room if self.cache.reserve(sequence, room) else []
+            self.compute(sequence, self.cache.span(sequence, count, draft))
+        for sequence, count in plan.items():
+            self.rows += count
+            self.cache.advance(sequence, count)
+            text = self.text(sequence)
+            if not sequence.pending:
+                sequence.tokens.append(sum(text) % 2)
+                if len(sequence.tokens) >= self.lengths[sequence]:
+                    self.remove(sequence)
+        return plan
+
+    def compute(self, sequence, span):
+        assert list(span.pages) == [page.id for page in sequence.pages]
+        tenant, before = self.tenants[sequence], self.text(sequence)[: span.start]
+        text = before + bytes(span.tokens)
+        for table in range(1 + self.sliding.pages):
+            first = max(span.start + 1 - self.sliding.window, 0) if table else 0
+            for at in range(first, len(text)):
+                index, offset = divmod(at, PAGE_SIZE)
+                page = self.places[page_id(span, table, index)]
+                if at >= span.start:
+                    page[offset] = tenant, table, text[: at + 1]
+                assert page[offset] == (tenant, table, text[: at + 1])
+        if self.slots:
+            owner, taken, ring = self.states[span.state] if span.start else (tenant, b"", b"")
+            assert (owner, taken + ring[: span.replayed]) == (tenant, before)
+            absorbed = len(text) - span.revocable
+            assert len(taken) <= absorbed and span.revocable <= self.most_revocable
+            self.states[span.state] = tenant, text[:absorbed], text[absorbed:]
+
+    def text(self, sequence):
+        return bytes(sequence.tokens.between(0, len(sequence.tokens)))
+
+    def drain(self):
+        for _ in range(200 * len(self.lengths)):
+            self.step()
+        assert not self.lengths, "a sequence starved"
