@@ -32,7 +32,7 @@ class Omission(NamedTuple):
 class Adjustment(NamedTuple):
     """A way in which the request that was served differs from the one that was sent."""
 
-    kind: Literal["placeholder", "relaxed_schema"]
+    kind: Literal["placeholder", "relaxed_schema", "truncation"]
     param: str
     reason: str
 
@@ -70,6 +70,7 @@ class Conversation:
     thinking: bool | None = None  # None leaves it to the template
     continued: bool = False  # the reply goes on from the last message
     deferred: frozenset[str] = frozenset()  # tools that may be called, but are not yet shown
+    truncate: bool = False  # the oldest rounds may be dropped to fit the context
 
     @property
     def shown_tools(self) -> list[Tool]:
@@ -88,9 +89,13 @@ class Conversation:
         mode, names, _ = self.choice
         return [t for t in self.tools if mode != "none" and (names is None or t.name in names)]
 
-    def check(self) -> None:
+    def check_length(self) -> None:
         if not 0 < len(self.messages) <= limits.MESSAGES:
             raise ApiError(f"`messages`: there must be 1 to {limits.MESSAGES} of them.", "messages")
+
+    def check(self) -> None:
+        if not self.truncate:  # Otherwise only the messages that stay are counted.
+            self.check_length()
         if len(self.tools) > limits.TOOLS:
             raise ApiError(f"`tools`: there may be {limits.TOOLS} at most.", "tools")
         schemas = [tool.parameters for tool in self.tools], self.answer and self.answer.schema

@@ -77,9 +77,13 @@ class ApiError(HTTPException):
         return self.for_anthropic() if path.startswith("/v1/messages") else self.for_openai()
 
 
-def too_long(limit: int, count: str) -> ApiError:
+class TooLongError(ApiError):
+    """The prompt does not fit the context."""
+
+
+def too_long(limit: int, count: str) -> TooLongError:
     """Each of several clients recognises an overflow by a different part of these words."""
-    return ApiError(
+    return TooLongError(
         f"This model's maximum context length is {limit} tokens. "
         f"Your prompt is too long: it has {count} tokens and exceeds the context window.",
         "messages",

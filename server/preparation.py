@@ -24,6 +24,7 @@ from server.options import Options
 from server.prompt.call_ids import CallIds
 from server.prompt.language import ModelText
 from server.settings import Settings
+from server.truncation.cut import Fitted, Truncator
 
 SAMPLING_FIELDS = (
     *("temperature", "top_p", "top_k", "min_p", "logit_bias", "min_tokens", "ignore_eos"),
@@ -72,9 +73,8 @@ class Preparer:
         self._cached_grammar = cached(grammars, _grammar_key, Lock())(self._new_grammar)
 
     def chat(self, conversation: Conversation, asked: Asked) -> Prepared:
-        conversation.check()
-        variables = asked.options.chat_template_kwargs
-        prompt = self.renderer.prompt(conversation, variables, self._model.max_length, asked.tenant)
+        # Loops and call ids are still read from the whole history, whatever the model is shown.
+        shown, prompt, dropped = self._fitted(conversation, asked)
         if self._has_unknown_tokens:
             self.check_tokens(prompt.tokens, "prompt")
         must_call = conversation.choice.mode == "required"
@@ -99,11 +99,13 @@ class Preparer:
         ]
         past = (call.id for message in conversation.messages for call in message.calls)
         call_ids = CallIds(self.renderer.format, past)
-        adjustments = (conversation.placeholders + relaxed)[: limits.ADJUSTMENTS]
+        adjustments = (dropped + shown.placeholders + relaxed)[: limits.ADJUSTMENTS]
         return Prepared(requests, call_ids, adjustments)
 
     def chunks(self, conversation: Conversation, asked: Asked) -> Iterator[Sequence[int]]:
-        """The prompt's tokens, in runs. They need not fit the context."""
+        """The prompt's tokens, in runs. Unless it may be truncated, it need not fit the context."""
+        if conversation.truncate:
+            return iter([self._fitted(conversation, asked).prompt.tokens])
         conversation.check()
         text = self.renderer.text(conversation, asked.options.chat_template_kwargs)
         return (ids for ids, _ in self.renderer.tokenizer.chunks(text, False, asked.tenant))
@@ -134,6 +136,15 @@ class Preparer:
                 history_length=len(prompt) - 1,
             )
         return Prepared(requests, CallIds(PLAIN_TEXT, ()), [])
+
+    def _fitted(self, conversation: Conversation, asked: Asked) -> Fitted:
+        conversation.check()
+        variables, limit = asked.options.chat_template_kwargs, self._model.max_length
+        if conversation.truncate:
+            truncator = Truncator(self.renderer, variables, limit, asked.tenant)
+            return truncator.fit(conversation, asked.max_tokens)
+        prompt = self.renderer.prompt(conversation, variables, limit, asked.tenant)
+        return Fitted(conversation, prompt, [])
 
     def _grammar(
         self, format: Format, phase: Phase, demands: Demands, asked: Asked, prompts: int = 1

@@ -17,7 +17,7 @@ from server.dialects.messages_reply import MessagesWriter
 from server.dialects.messages_request import MessagesRequest
 from server.dialects.responses_reply import ResponsesWriter
 from server.dialects.responses_request import Item, ResponsesRequest, as_messages
-from server.dialects.responses_store import History
+from server.dialects.responses_store import History, ResponseStore
 from server.dialects.writer import Json
 from server.errors import ApiError
 from server.options import ListOf, Wire
@@ -31,7 +31,7 @@ STARTED = int(time.time())
 NOTES = """
 Besides the standard fields, a reply has `interventions` (what steering did: `kind`, `reason`,
 `enforced`). It may have `rejected_calls` (frames that were not delivered: `reason`, `text`) and
-`adjustments` (what of the request was replaced or relaxed: `kind`, `param`, `reason`).
+`adjustments` (what of the request was replaced, relaxed or dropped: `kind`, `param`, `reason`).
 """
 
 
@@ -59,20 +59,31 @@ def chat_completions(body: ChatRequest, http: Request) -> Generate:
     return Generate(ChatWriter(service.name, prepared, body), body.stream)
 
 
-@post("/v1/responses", description=f"{NOTES} Hosted tools are listed in `ignored_tools`.")
-def responses(body: ResponsesRequest, http: Request) -> Generate:
-    service, owner = _service(http), http.state.owner
-    store = service.responses
-
+def _history(body: ResponsesRequest, store: ResponseStore, owner: str) -> History:
     def resolved(item: Item) -> Item:
         checkpoint()
         return store.item(owner, item.id) if item.is_reference else item
 
     earlier = store.history(owner, body.previous_response_id) if body.previous_response_id else None
-    history = History(as_messages(list(map(resolved, body.input))), earlier)
+    return History(as_messages(list(map(resolved, body.input))), earlier)
+
+
+@post("/v1/responses", description=f"{NOTES} Hosted tools are listed in `ignored_tools`.")
+def responses(body: ResponsesRequest, http: Request) -> Generate:
+    service, owner = _service(http), http.state.owner
+    store = service.responses
+    history = _history(body, store, owner)
     prepared = service.preparer.chat(body.conversation(history.all_messages()), body.asked(owner))
     keep = partial(store.keep, owner, history) if body.store else lambda _: None
     return Generate(ResponsesWriter(service.name, prepared, body, keep), body.stream)
+
+
+@post("/v1/responses/input_tokens", description="The count is taken after any `truncation`.")
+def input_tokens(body: ResponsesRequest, http: Request) -> Response:
+    service, owner = _service(http), http.state.owner
+    conversation = body.conversation(_history(body, service.responses, owner).all_messages())
+    count = sum(map(len, service.preparer.chunks(conversation, body.asked(owner))))
+    return json_response(encode({"object": "response.input_tokens", "input_tokens": count}))
 
 
 @router.get("/v1/responses/{response_id}")

@@ -171,6 +171,7 @@ def _echo(body: ResponsesRequest, sampling: Sampling) -> Json:
         "max_output_tokens": body.max_output_tokens,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
+        "truncation": body.truncation,
         "store": body.store,
         "metadata": body.metadata,
     }

@@ -149,6 +149,9 @@ class ResponsesRequest(Constrained):
     reasoning: ReasoningOptions = ReasoningOptions()
     max_output_tokens: TokenLimit = None
     previous_response_id: str | None = None
+    truncation: Literal["auto", "disabled"] = Field(
+        "disabled", description="With `auto`, the oldest rounds are dropped to fit the context."
+    )
     store: bool = True
     include: ListOf[str] = []
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
@@ -183,6 +186,7 @@ class ResponsesRequest(Constrained):
             self.parallel_tool_calls,
             self.answer(AnswerFormat.model_validate(self.text.format).answer("text.format")),
             self.reasoning.effort,
+            truncate=self.truncation == "auto",
         )
 
     def asked(self, owner: str) -> Asked:

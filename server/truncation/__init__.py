@@ -1,0 +1,1 @@
+"""Fits a conversation that has outgrown the context, by dropping its oldest rounds."""
