@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from runtime.batch import PAGE_SIZE
+from runtime.batch import PAGE_SIZE, pages_for
 from runtime.choices import choose_precision, tuned_network, tuned_units
 from runtime.config import max_length, read_config
 from runtime.devices import choose_device
@@ -37,6 +37,7 @@ def check(options: ModelOptions) -> Report:
         context = plan_on(device, options, longest, units, weight_bytes).max_length
     except LoadError as error:
         context, problem = 0, str(error)
+    length = options.max_model_len or context or longest
     return Report(
         tuned=not why_not_tuned,
         why_not_tuned=why_not_tuned,
@@ -45,7 +46,9 @@ def check(options: ModelOptions) -> Report:
         dtype=str(precision.dtype).removeprefix("torch."),
         quantize=options.quantize,
         weight_bytes=weight_bytes,
-        token_bytes=units.page_bytes // PAGE_SIZE,
+        token_bytes=units.bytes_to_run(length) // (pages_for(length) * PAGE_SIZE),
+        sized_for=length,
+        window_bytes=units.bytes_to_run(length) - pages_for(length) * units.page_bytes,
         state_bytes=units.slot_bytes,
         free_bytes=free_memory(device),
         model_context=longest,

@@ -20,12 +20,14 @@ from runtime.config import max_length, read_config
 from runtime.decoder import TunedNetwork
 from runtime.devices import choose_device
 from runtime.families.fields import NoFamily, Unsupported
+from runtime.fingerprint import fingerprint
 from runtime.network import Network
 from runtime.operations import Precision
 from runtime.options import ModelOptions
 from runtime.paging import Sliding
 from runtime.reference import TorchOperations
 from runtime.sizing import CachePlan, Units, cache_units, check_length, plan_on
+from runtime.transfers import Transfers
 from runtime.weights.source import Fetch, Progress, no_fetch
 
 log = logging.getLogger("reins")
@@ -50,6 +52,7 @@ class Model:
         self.limits = choose_limits(network.geometry, self.device)
         ops = choose_operations(network, precision, self.device, options.threads)
         self._network, self._ops = network, ops
+        self.fingerprint = fingerprint(options, ops)
         self.path = "tuned" if isinstance(network, TunedNetwork) else "stock"
         if type(ops) is TorchOperations:
             self.path = "plain"
@@ -67,6 +70,9 @@ class Model:
         self.can_roll_back = self.most_revocable > 0 or not self.slots
         # `forward` returns before it is done, and its result may be dropped without harm.
         self.asynchronous = self.device.type == "cuda" and self.can_roll_back
+        # A stock model's state is a Python object, and cannot be copied as bytes.
+        is_plain_memory = network.slot_bytes(ops) == ops.slot_bytes and network.paged
+        self.transfers = Transfers(ops) if is_plain_memory else None
         self._run = network.runner()
         if self.device.type == "cuda":
             torch.set_num_threads(1)  # what is left to it is too small to wake threads for

@@ -113,6 +113,11 @@ class Operations(ABC):
         return self.dtype
 
     @property
+    def layout_name(self) -> str:
+        """It differs between any two kinds of operations that lay a page out differently."""
+        return type(self).__name__
+
+    @property
     def page_bytes(self) -> int:
         return self.layout.elements * self.dtype.itemsize
 

@@ -28,6 +28,15 @@ class Sliding(NamedTuple):
         """The index of the earliest page that the token at this position attends to."""
         return max(position + 1 - self.window, 0) // PAGE_SIZE
 
+    def last_whole(self, limit: int, has_window: Callable[[int], bool]) -> int:
+        """The furthest position up to `limit` for which every page in view has its window pages."""
+        position, index = limit, pages_for(limit) - 1
+        while self.pages and index >= self.first_seen(position):
+            if not has_window(index):
+                position = index * PAGE_SIZE
+            index -= 1
+        return position
+
     @property
     def reach(self) -> int:
         """For how many of its pages a running sequence is sure to have window pages."""

@@ -14,7 +14,9 @@ class Report(NamedTuple):
     dtype: str
     quantize: str | None
     weight_bytes: int
-    token_bytes: int  # of the KV cache
+    token_bytes: int  # of the KV cache, on average over a sequence of `sized_for` tokens
+    sized_for: int
+    window_bytes: int  # the part of that sequence's cache that its sliding windows hold
     state_bytes: int  # of one sequence's recurrent state
     free_bytes: int
     model_context: int

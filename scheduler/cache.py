@@ -6,9 +6,12 @@ from typing import NamedTuple, Protocol
 
 from runtime.batch import PAGE_SIZE, Span, pages_for
 from runtime.paging import Sliding
+from runtime.transfers import Location
 from scheduler.pages import Block, Bookmark, Page, PagePool
 from scheduler.sequence import Sequence
 from scheduler.snapshots import Snapshot, StateSlots
+from scheduler.tiers.loading import Load, Stored
+from scheduler.tiers.tiers import Tiers
 from scheduler.windows import Windows
 
 
@@ -34,8 +37,10 @@ class Hit(NamedTuple):
 
 
 class Cache:
-    def __init__(self, storage: Storage) -> None:
-        self.slots = StateSlots(storage.slots, storage.copy_state)
+    def __init__(self, storage: Storage, tiers: Tiers | None = None) -> None:
+        self.slots = StateSlots(storage.slots, storage.copy_state, self._slot_evicted)
+        self.loaded_tokens = 0  # that loading has saved computing, since the start
+        self._tiers = tiers
         self.sliding = storage.sliding
         self.pages = PagePool(storage.pages, self.sliding.pages, storage.copy_pages, self._evicted)
         self._windows = Windows(self.pages, self.sliding)
@@ -71,21 +76,30 @@ class Cache:
         return needed - shared - self.pages.available
 
     def start(self, sequence: Sequence, hit: Hit) -> None:
-        if self.slots.size:
-            sequence.state = self.slots.claim(hit.snapshot, sequence.id)
-            sequence.absorbed = hit.snapshot.absorbed if hit.snapshot else 0
-        whole, part = divmod(hit.cached, PAGE_SIZE)
-        sequence.pages, sequence.computed = hit.path[:whole], hit.cached
-        self.pages.use(sequence.pages)
-        self._windows.begin(sequence, hit.cached, sequence.pages)
-        if part:
-            sequence.pages.append(page := self.pages.resume(hit.path[whole], part))
-            sequence.windows += [page.window] if page.window else []
-        self.reserve(sequence, 0)
+        """If a lower tier holds more of it, it runs only after `end_load`."""
         if sequence.cached is None:
             # Later prompts often branch where this one leaves the cached prefix.
             sequence.landmarks.add(hit.matched)
-            sequence.cached = hit.cached
+        if self._tiers and (stored := self._tiers.find(sequence, hit.matched, hit.cached)):
+            self._start_empty(sequence, hit.path, stored)
+            sequence.load = self._tiers.load(sequence, stored)
+        else:
+            self._resume(sequence, hit)
+            sequence.cached = hit.cached if sequence.cached is None else sequence.cached
+
+    def end_load(self, sequence: Sequence, load: Load) -> bool:
+        """Whether it can run now. If not, it must start again, with whatever did arrive."""
+        load.stop()
+        if not load.is_whole:
+            sequence.may_load = load.missed  # It would wait as long again for a disk that hangs.
+            return False
+        cached, start, position, behind, _ = load.stored
+        self.loaded_tokens += position - cached
+        sequence.load, sequence.absorbed = None, position - behind
+        sequence.cached = position if sequence.cached is None else sequence.cached
+        self._windows.publish(sequence, 0)
+        self.advance(sequence, position - start)
+        return True
 
     def reserve(self, sequence: Sequence, extra: int) -> bool:
         """Pages for its tokens and `extra` more, if they can be had without preempting."""
@@ -99,7 +113,7 @@ class Cache:
     def fit(self, sequence: Sequence, count: int) -> int:
         """How many of its next `count` tokens one step can take. It reserves room for them."""
         if sequence.state is not None:  # The state must still be there to save at each landmark.
-            gaps = (mark - sequence.computed for mark in sequence.landmarks)
+            gaps = (mark - sequence.computed for mark in self._snapshot_marks(sequence))
             count = min([count, *(gap + self._most_revocable for gap in gaps if gap > 0)])
         return self._windows.extend(sequence, min(count, sequence.pending))
 
@@ -131,14 +145,22 @@ class Cache:
         self.pages.publish(sequence.root, sequence.pages, sequence.tokens, done)
         sequence.computed = done.stop
         self._windows.publish(sequence, done.start)
+        if self._tiers:
+            self._tiers.save_pages(sequence, self._windows.is_kept)
         self._windows.slide(sequence)
-        if sequence.state is not None and any(mark - 1 in done for mark in sequence.landmarks):
-            self._save_state(sequence, give_up=False)
+        if sequence.state is not None and any(
+            mark - 1 in done for mark in self._snapshot_marks(sequence)
+        ):
+            snapshot = self._save_state(sequence, give_up=False)
+            if snapshot and self._tiers:
+                self._tiers.save_state(sequence, snapshot)
 
     def release(self, sequence: Sequence) -> None:
         """What it has computed stays cached, but for any tokens that were rolled back."""
         if not sequence.pages:
             return
+        if sequence.load:
+            self._abandon_load(sequence, sequence.load)
         sequence.computed = min(sequence.computed, len(sequence.tokens))
         if sequence.absorbed > sequence.computed or not sequence.computed:
             self.discard_state(sequence)
@@ -154,6 +176,37 @@ class Cache:
             self.slots.release(sequence.state)
             sequence.state = None
 
+    def _resume(self, sequence: Sequence, hit: Hit) -> None:
+        if self.slots.size:
+            sequence.state = self.slots.claim(hit.snapshot, sequence.id)
+            sequence.absorbed = hit.snapshot.absorbed if hit.snapshot else 0
+        whole, part = divmod(hit.cached, PAGE_SIZE)
+        sequence.pages, sequence.computed = hit.path[:whole], hit.cached
+        self.pages.use(sequence.pages)
+        self._windows.begin(sequence, hit.cached, sequence.pages)
+        if part:
+            sequence.pages.append(page := self.pages.resume(hit.path[whole], part))
+            sequence.windows += [page.window] if page.window else []
+        self.reserve(sequence, 0)
+
+    def _start_empty(self, sequence: Sequence, path: list[Page], stored: Stored) -> None:
+        """It shares the pages that the device has. Its windows and its state are all loaded."""
+        if self.slots.size:
+            sequence.state = self.slots.claim(None, sequence.id)
+        sequence.pages, sequence.computed = path[: stored.start // PAGE_SIZE], stored.start
+        self.pages.use(sequence.pages)
+        self._windows.begin(sequence, stored.position, [])
+        self.reserve(sequence, 0)
+
+    def _abandon_load(self, sequence: Sequence, load: Load) -> None:
+        """The pages that have arrived stay cached."""
+        load.stop()
+        start, position = load.stored.start, load.stored.position
+        arrived = range(start, min(start + load.loaded * PAGE_SIZE, position))
+        self.pages.publish(sequence.root, sequence.pages, sequence.tokens, arrived)
+        self.discard_state(sequence)
+        sequence.load, sequence.computed = None, arrived.stop
+
     def _protect(self, sequence: Sequence) -> None:
         self.pages.protect([*sequence.pages, *self._windows.last_turns(sequence)])
         depth = max(max(sequence.landmarks) - self._most_revocable, 0) // PAGE_SIZE
@@ -162,14 +215,22 @@ class Cache:
     def _evicted(self, block: Block) -> None:
         if isinstance(block, Page):
             self.slots.forget(block)
+        if self._tiers:
+            self._tiers.saver.before_reuse(Location(block.ids))
 
-    def _save_state(self, sequence: Sequence, give_up: bool) -> None:
-        if sequence.state is not None:
-            depth = sequence.absorbed // PAGE_SIZE
-            page = sequence.pages[depth - 1] if depth else sequence.root
-            tail = sequence.tokens.between(depth * PAGE_SIZE, sequence.computed)
-            self.slots.save(
-                Snapshot(
-                    sequence.state, page, sequence.absorbed, tail, sequence.id if give_up else None
-                )
-            )
+    def _slot_evicted(self, slot: int) -> None:
+        if self._tiers:
+            self._tiers.saver.before_reuse(Location(slot=slot))
+
+    def _snapshot_marks(self, sequence: Sequence) -> set[int]:
+        """A state in the lower tiers can resume only where a page ends."""
+        marks = sequence.landmarks
+        return marks | {mark - mark % PAGE_SIZE for mark in marks} if self._tiers else marks
+
+    def _save_state(self, sequence: Sequence, give_up: bool) -> Snapshot | None:
+        if sequence.state is None:
+            return None
+        depth, giver = sequence.absorbed // PAGE_SIZE, sequence.id if give_up else None
+        page = sequence.pages[depth - 1] if depth else sequence.root
+        tail = sequence.tokens.between(depth * PAGE_SIZE, sequence.computed)
+        return self.slots.save(Snapshot(sequence.state, page, sequence.absorbed, tail, giver))

@@ -36,6 +36,7 @@ from scheduler.messages import (
 Listener = Callable[[int, Update], None]  # takes the number of a choice, and its news
 
 WATCH_TICKS = 10  # in each stall timeout
+EXIT_SECONDS = 4
 
 
 class EngineError(Exception):
@@ -52,6 +53,7 @@ class EngineClient:
         self._ids = itertools.count()
         self._silent_ticks = 0
         self._unanswered = False
+        self._writes_to_disk = False
         self._alarm: asyncio.TimerHandle | None = None
         self._socket, theirs = socket.socketpair()
         with theirs:
@@ -89,6 +91,7 @@ class EngineClient:
                 self._writer.write(frame(message))
         if not isinstance(message, Ready):
             raise self._failure(message)
+        self._writes_to_disk = bool(message.tiers.folder)
         return message
 
     async def report(self) -> Report:
@@ -136,6 +139,10 @@ class EngineClient:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._writes_to_disk:  # It finishes writing once it sees that the server has gone.
+            self._socket.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(EXIT_SECONDS)
         self._process.kill()
         self._process.wait()
 

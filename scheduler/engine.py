@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from concurrent import futures
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -26,8 +27,12 @@ from scheduler.planner import Plan, Planner
 from scheduler.reply import Reply
 from scheduler.sequence import Sequence
 from scheduler.suffixes import Replies
+from scheduler.tiers.store import Store
+from scheduler.tiers.tiers import Tiers
 
 log = logging.getLogger("reins")
+
+LOAD_WAIT_SECONDS = 0.01  # Arrivals and aborts wait this long when there is nothing to compute.
 
 
 @dataclass(eq=False)
@@ -48,13 +53,24 @@ class _Walk:
 
 
 class Engine:
-    def __init__(self, model: Model, vocabulary: Vocabulary, drafting: bool = True) -> None:
+    def __init__(
+        self,
+        model: Model,
+        vocabulary: Vocabulary,
+        drafting: bool = True,
+        stores: list[Store] | None = None,
+    ) -> None:
         self.jobs: dict[int, Job] = {}
-        self.cache = Cache(model)
         self._model = model
         self._vocabulary = vocabulary
         self._drafting = drafting and model.can_roll_back
         self._costs = _measure(model)
+        self._tiers = None
+        if stores and model.transfers:
+            self._tiers = Tiers(
+                stores, model.transfers, model.fingerprint, model.sliding, self._costs
+            )
+        self.cache = Cache(model, self._tiers)
         self._planner = Planner(self.cache, self._costs, model.limits)
         self._unsettled: list[Job] = []  # their newest token is parsed during the next pass
         self._replies = Replies()
@@ -75,6 +91,7 @@ class Engine:
             *totals,
             prefill_tokens=sum(len(sequence.tokens) for sequence in prefills),
             prefill_computed=sum(sequence.computed for sequence in prefills),
+            loaded_tokens=self.cache.loaded_tokens,
         )
 
     def add(self, request: Request, guide: Guide | None = None) -> None:
@@ -91,6 +108,7 @@ class Engine:
             request.score_prompt,
             request.owner,
             request.id - request.choice,
+            request.tenant,
         )
         sequence.landmarks.add(request.history_length)
         self.jobs[request.id] = Job(sequence, reply, drafter)
@@ -100,6 +118,11 @@ class Engine:
         if job := self.jobs.pop(request_id, None):
             self._planner.remove(job.sequence)
 
+    def close(self) -> None:
+        """Lets the disk cache finish writing. Any thread may call it."""
+        if self._tiers:
+            self._tiers.saver.close()
+
     def step(self) -> Iterator[list[Update]]:
         """Yields at least once. On a GPU, the last step's news comes while this one's pass runs."""
         plan = self._planner.plan()
@@ -107,7 +130,10 @@ class Engine:
         late = [job for job in self._unsettled if job.sequence.id in self.jobs]
         self._unsettled = []
         try:
-            yield from self._compute(plan, planned, late)
+            if plan:
+                yield from self._compute(plan, planned, late)
+            else:
+                self._await_loads(late)
         except Exception as error:  # pages are published only once computed, so the cache is sound
             self._unsettled = []
             for job in planned + late:
@@ -118,7 +144,7 @@ class Engine:
             self._model.wait()
         unsettled = set(self._unsettled)
         updates = self._reports(j for j in dict.fromkeys(planned + late) if j not in unsettled)
-        if updates or not late:
+        if updates or not late or not plan:
             yield updates
 
     def _compute(self, plan: Plan, planned: list[Job], late: list[Job]) -> Iterator[list[Update]]:
@@ -152,6 +178,12 @@ class Engine:
             walks = self._sample(chooser, logits, walks)
         work = sum(self._costs.work(s.start, len(s.tokens), s.outputs) for s in spans)
         self._costs.observe(work, time.perf_counter() - started)
+
+    def _await_loads(self, late: list[Job]) -> None:
+        for job in late:
+            self._settle(job)
+        loads = [sequence.load.future for sequence in self._planner.running if sequence.load]
+        futures.wait(loads, LOAD_WAIT_SECONDS, futures.FIRST_COMPLETED)
 
     def _draft(self, plan: Plan) -> dict[Sequence, list[int]]:
         guesses: dict[Sequence, tuple[int, list[Guess]]] = {}

@@ -4,6 +4,7 @@ import pickle
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from logits.settings import Intervention, Mode, Reins, Sampling
@@ -26,10 +27,20 @@ def frame(message: object) -> bytes:
 
 
 @dataclass(frozen=True)
+class TierOptions:
+    """Where prefixes are kept besides the device. Sizes are in bytes."""
+
+    host_memory: int | None = None  # None leaves it to the engine
+    folder: Path | None = None
+    folder_size: int = 0
+
+
+@dataclass(frozen=True)
 class Load:
     options: ModelOptions
     drafting: bool = True
     json_logs: bool = False
+    tiers: TierOptions = TierOptions()
 
 
 @dataclass(frozen=True)
@@ -111,6 +122,7 @@ class Ready:
     uncut_length: int  # what `max_length` would be with enough memory
     state_slots: int  # 0 if the model has no recurrent state
     most_running: int
+    tiers: TierOptions  # as they were opened
 
 
 @dataclass(frozen=True)
@@ -159,6 +171,7 @@ class Stats(NamedTuple):
     drafts_accepted: int = 0
     prefill_tokens: int = 0  # of the prompts that are being computed now
     prefill_computed: int = 0
+    loaded_tokens: int = 0  # from host memory or disk, since the start
 
 
 class Step(NamedTuple):

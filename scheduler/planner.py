@@ -49,10 +49,19 @@ class Planner:
         self.add(sequence)
 
     def plan(self) -> Plan:
+        """It is empty if every sequence that runs is still loading."""
+        for sequence in list(self.running):
+            if (
+                (load := sequence.load)
+                and load.is_over
+                and not self._cache.end_load(sequence, load)
+            ):
+                self.requeue(sequence)
         if not self._grow_running():
             self._admit()
-        plan = {sequence: 1 for sequence in self.running if sequence.pending == 1}
-        self._add_prompts(plan, [sequence for sequence in self.running if sequence.pending > 1])
+        ready = [sequence for sequence in self.running if not sequence.load]
+        plan = {sequence: 1 for sequence in ready if sequence.pending == 1}
+        self._add_prompts(plan, [sequence for sequence in ready if sequence.pending > 1])
         return plan
 
     def spare_rows(self, plan: Plan) -> int:

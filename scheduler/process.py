@@ -48,6 +48,7 @@ from scheduler.messages import (
     Update,
     frame,
 )
+from scheduler.tiers.opening import open_stores, resolve
 
 log = logging.getLogger("reins")
 
@@ -66,6 +67,7 @@ class EngineProcess:
         # Large grammars queue apart, so that a small one never waits for them.
         self._compilers = {large: ThreadPoolExecutor(1, "grammars") for large in (False, True)}
         self._compiling: set[int] = set()
+        self._engine: Engine | None = None
 
     def run(self) -> None:
         receiver = threading.Thread(target=self._receive, daemon=True)
@@ -110,7 +112,9 @@ class EngineProcess:
         vocabulary = Vocabulary(
             language.tokenizer, model.vocab_size, language.ends, language.format, language.turn_ends
         )
-        engine, grammars = Engine(model, vocabulary, load.drafting), Grammars(vocabulary)
+        tiers = resolve(load.tiers, model)
+        engine = Engine(model, vocabulary, load.drafting, open_stores(tiers))
+        grammars, self._engine = Grammars(vocabulary), engine
         ready = Ready(
             device=str(model.device),
             dtype=model.precision,
@@ -124,6 +128,7 @@ class EngineProcess:
             uncut_length=load.options.max_model_len or model.own_length,
             state_slots=model.slots,
             most_running=model.limits.sequences,
+            tiers=tiers,
         )
         self._send(ready)
         return engine, grammars
@@ -168,12 +173,19 @@ class EngineProcess:
             while header := stream.read(LENGTH.size):
                 self._inbox.put(pickle.loads(stream.read(*LENGTH.unpack(header))))
         finally:
-            os._exit(0)
+            self._exit()
 
     def _send(self, message: object) -> None:
         try:
             self._connection.sendall(frame(message))
         except OSError:
+            self._exit()
+
+    def _exit(self) -> None:
+        try:
+            if self._engine:
+                self._engine.close()
+        finally:
             os._exit(0)
 
 

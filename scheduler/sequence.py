@@ -1,3 +1,4 @@
+import time
 from array import array
 from dataclasses import dataclass, field
 
@@ -6,6 +7,8 @@ import numpy as np
 from logits.tokens import Tokens
 from runtime.batch import PAGE_SIZE
 from scheduler.pages import Block, Bookmark, Page, Window
+from scheduler.tiers.loading import Load
+from scheduler.tiers.names import Names
 
 
 @dataclass(eq=False)
@@ -20,6 +23,7 @@ class Sequence:
     uncached: bool = False  # every prompt position needs logits, so none may be skipped
     owner: str = ""  # which API key
     request: int = 0  # the same for all the choices of one HTTP request
+    tenant: str = ""
     leader: "tuple[Sequence, int] | None" = None  # who computes its start, and how many tokens
     bookmark: Bookmark | None = None  # while it waits, how far it is known to match the cache
     pages: list[Page] = field(default_factory=list)
@@ -31,6 +35,11 @@ class Sequence:
     absorbed: int = 0  # how many tokens that state has taken in
     landmarks: set[int] = field(default_factory=set)  # positions where later prompts may resume
     awaits_tool: bool = False  # Its reply ended in a call, so a next turn is nearly certain.
+    arrived: float = field(default_factory=time.time)  # It ranks what the lower tiers store.
+    names: Names | None = None  # of its entries in those tiers
+    saved: int = 0  # how many of its pages have been offered to them
+    load: Load | None = None  # While it is set, the sequence has its pages but does not run.
+    may_load: bool = True
     _final_ids: "array[int]" = field(default_factory=lambda: array("q"))  # of full, computed pages
 
     @property

@@ -29,9 +29,12 @@ class Snapshot:
 
 
 class StateSlots:
-    def __init__(self, size: int, copy_state: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, size: int, copy_state: Callable[[int, int], None], before_reuse: Callable[[int], None]
+    ) -> None:
         self.size = size
         self._copy_state = copy_state
+        self._before_reuse = before_reuse
         self._free = list(reversed(range(size)))
         self._by_page: dict[Page, list[Snapshot]] = {}
         self._by_use = EvictionQueue[Snapshot](PROTECTED_SHARE * size)
@@ -69,7 +72,7 @@ class StateSlots:
         self._by_use.add(source)
         return self._copy(source.slot)
 
-    def save(self, state: Snapshot) -> None:
+    def save(self, state: Snapshot) -> Snapshot | None:
         """`state` names a running sequence's slot, which is copied unless it is given up."""
         is_given_up = state.given_up_by is not None
         for other in self._by_page.get(state.page, ()):
@@ -77,13 +80,14 @@ class StateSlots:
                 self._by_use.add(other)
                 if is_given_up:
                     self.release(state.slot)
-                return
+                return other
         if not is_given_up:
             if not self.available:
-                return
+                return None
             state.slot = self._copy(state.slot)
         self._by_page.setdefault(state.page, []).append(state)
         self._by_use.add(state)
+        return state
 
     def release(self, slot: int) -> None:
         self._free.append(slot)
@@ -111,6 +115,7 @@ class StateSlots:
         self.release(snapshot.slot)
 
     def _remove(self, snapshot: Snapshot) -> None:
+        self._before_reuse(snapshot.slot)
         self._by_use.forget(snapshot)
         self._by_page[snapshot.page].remove(snapshot)
         if not self._by_page[snapshot.page]:

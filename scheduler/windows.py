@@ -18,13 +18,7 @@ class Windows:
         self._sliding = sliding
 
     def latest(self, path: list[Page], limit: int) -> int:
-        """The furthest position up to `limit` whose whole window is still there."""
-        position, index = limit, pages_for(limit) - 1
-        while self._sliding.pages and index >= self._sliding.first_seen(position):
-            if not path[index].window:
-                position = index * PAGE_SIZE
-            index -= 1
-        return position
+        return self._sliding.last_whole(limit, lambda index: bool(path[index].window))
 
     def needed(self, sequence: Sequence, position: int) -> int:
         """How many window pages it needs at most, to start at this position or a later one."""

@@ -66,7 +66,7 @@ class Access:
             digest = _digest(offered.strip().encode("latin-1"))
             matches = [hmac.compare_digest(digest, known) for known in self._digests]
             if any(matches):
-                return str(matches.index(True))
+                return digest.hex()  # The disk cache must not depend on the keys' order.
         raise ApiError(
             "The API key is missing or wrong. Send `Authorization: Bearer KEY` or `x-api-key`.",
             status=401,

@@ -3,6 +3,7 @@
 import json
 import socket
 
+from scheduler.messages import describe_size
 from server.prompt.language import ModelText
 from server.service import Service
 
@@ -38,6 +39,12 @@ def banner(service: Service, text: ModelText, url: str) -> str:
         states = (
             f"  states   {model.state_slots} slots, of which {model.most_running} can run at once\n"
         )
+    tiers = []
+    if model.tiers.host_memory:
+        tiers.append(f"up to {describe_size(model.tiers.host_memory)} of host memory")
+    if model.tiers.folder:
+        tiers.append(f"up to {describe_size(model.tiers.folder_size)} in {model.tiers.folder}")
+    saved = f"  saved    {', and '.join(tiers)}\n" if tiers else ""
     return (
         f"Reins is serving {service.name} at {url}\n"
         f"  format   {text.language.format.name}{caveat}\n"
@@ -46,5 +53,5 @@ def banner(service: Service, text: ModelText, url: str) -> str:
         f"  weights  {model.format}\n"
         f"  path     {_PATHS[model.path]}{'' if model.device == 'cpu' else graphs}\n"
         f"  context  {context}\n"
-        f"{states}Try it:\n  curl {url}/chat/completions{key} -d '{body}'"
+        f"{states}{saved}Try it:\n  curl {url}/chat/completions{key} -d '{body}'"
     )

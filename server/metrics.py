@@ -60,6 +60,7 @@ class Metrics(Collector):
                 "Sequences sent back to the queue for want of pages.",
                 stats.preemptions,
             ),
+            ("loaded_tokens", "Tokens loaded from host memory or disk.", stats.loaded_tokens),
             ("draft_tokens", "Tokens drafted.", stats.drafted),
             (
                 "draft_tokens_accepted",

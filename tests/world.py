@@ -1,5 +1,9 @@
 """A model of what each page and each state slot holds, with the real planner and cache over it."""
 
+from concurrent import futures
+
+import numpy as np
+
 from logits.tokens import Tokens
 from runtime.batch import MOST_REVOCABLE, PAGE_SIZE, Limits
 from runtime.network import CostShares
@@ -8,8 +12,39 @@ from scheduler.cache import Cache
 from scheduler.costs import StepCosts
 from scheduler.planner import Planner
 from scheduler.sequence import Sequence
+from scheduler.tiers.tiers import Tiers
 
 NO_WINDOWS = Sliding()
+SLOW_DEVICE = StepCosts(CostShares(), 1e-2, 1e-3)
+CONTENTS = {}  # of all that has been copied out of any world, by its hash
+
+
+class Transfers:
+    """A page or a state is eight bytes: the hash of its contents."""
+
+    def __init__(self, world):
+        self.world, self.before_copy = world, lambda: None
+
+    def size(self, location):
+        return 8 * (len(location.pages) + (location.slot is not None and self.world.slots > 0))
+
+    def fence(self):
+        return None
+
+    def read(self, location, fence):
+        self.before_copy()
+        parts = [tuple(self.world.places[page]) for page in location.pages]
+        parts += [] if location.slot is None else [self.world.states[location.slot]]
+        CONTENTS.update({hash(part): part for part in parts})
+        return np.array([hash(part) for part in parts]).view(np.uint8)
+
+    def write(self, location, data, fence):
+        self.before_copy()
+        parts = [CONTENTS[number] for number in data.view(np.int64).tolist()]
+        for page, part in zip(location.pages, parts, strict=False):
+            self.world.places[page] = list(part)
+        if location.slot is not None:
+            self.world.states[location.slot] = parts[-1]
 
 
 def page_id(span, table, index):
@@ -33,14 +68,18 @@ class World:
         revocable=MOST_REVOCABLE,
         asynchronous=False,
         sliding=NO_WINDOWS,
+        stores=(),
     ):
         self.pages, self.slots, self.most_revocable = pages, slots, revocable
         self.places = [[None] * PAGE_SIZE for _ in range(pages)]
         self.states = [None] * slots
         self.asynchronous, self.sliding = asynchronous, sliding
-        self.cache = Cache(self)
+        costs = StepCosts(CostShares(), 1e-3, 1e-4)
+        self.transfers = Transfers(self)
+        self.tiers = Tiers(stores, self.transfers, b"", sliding, SLOW_DEVICE) if stores else None
+        self.cache = Cache(self, self.tiers)
         self.limits = Limits(max_rows, 14, sequences)
-        self.planner = Planner(self.cache, StepCosts(CostShares(), 1e-3, 1e-4), self.limits)
+        self.planner = Planner(self.cache, costs, self.limits)
         self.lengths = {}  # of each live sequence, when it will be finished
         self.tenants = {}
         self.rows = 0
@@ -55,7 +94,7 @@ class World:
     def add(self, tokens, new_tokens, tenant="", uncached=False, request=None, calls=False):
         number, root = len(self.tenants), self.cache.pages.root(tenant)
         sequence = Sequence(
-            number, Tokens(list(tokens)), root, uncached, tenant, request or -number
+            number, Tokens(list(tokens)), root, uncached, tenant, request or -number, tenant
         )
         sequence.awaits_tool = calls
         self.lengths[sequence] = len(tokens) + new_tokens
@@ -69,7 +108,10 @@ class World:
 
     def step(self, wrong_guesses=0):
         plan = self.planner.plan()
-        assert plan or not self.lengths
+        loads = [sequence.load.future for sequence in self.planner.running if sequence.load]
+        assert plan or loads or not self.lengths
+        if not plan:
+            futures.wait(loads, 0.05)
         assert sum(plan.values()) <= self.limits.rows
         assert sum(s.outputs(count) for s, count in plan.items()) <= self.limits.outputs
         for sequence, count in plan.items():

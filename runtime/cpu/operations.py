@@ -98,6 +98,10 @@ class CpuOperations(Operations):
     def _ring_dtype(self) -> torch.dtype:
         return torch.float32
 
+    @property
+    def layout_name(self) -> str:
+        return f"panels of {PANEL}, {self._operand}"
+
     def allocate_cache(self, pages: int, slots: int = 0) -> None:
         self._cache_arena, self._recorded = Arena(), {}
         super().allocate_cache(pages, slots)

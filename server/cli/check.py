@@ -88,6 +88,9 @@ def _describe(model: str, report: "Report", tool_format: str | None) -> str:
     if report.quantize:
         weights += f", with --quantize {report.quantize}"
     cache = f"{describe_size(report.token_bytes)} for each token"
+    if report.window_bytes:
+        windows = describe_size(report.window_bytes)
+        cache += f" of {report.sized_for:,}, with the {windows} that sliding windows take"
     if report.state_bytes:
         cache += f", and {describe_size(report.state_bytes)} of state for each sequence"
     lines = {

@@ -10,7 +10,11 @@ def flag(name: str, help: str, **more: Any) -> Any:
     return typer.Option(envvar=f"REINS_{name}", help=help, **more)
 
 
-def _size(text: str) -> int:
+def size_or_zero(text: str) -> int:
+    return 0 if text.strip() == "0" else size(text)
+
+
+def size(text: str) -> int:
     if not (found := re.fullmatch(r"(?i)\s*(\d+\.?\d*)\s*(?:([kmgt])i?)?b?\s*", text)) or not float(
         found[1]
     ):
@@ -46,7 +50,7 @@ MaxModelLen = Annotated[
 ]
 KvCacheMemory = Annotated[
     int | None,
-    flag("KV_CACHE_MEMORY", "Such as 4G; else from free memory.", parser=_size, metavar="SIZE"),
+    flag("KV_CACHE_MEMORY", "Such as 4G; else from free memory.", parser=size, metavar="SIZE"),
 ]
 Quantize = Annotated[
     Literal["int8", "int4"] | None, flag("QUANTIZE", "Round the weights as they load.")

@@ -16,6 +16,8 @@ from server.cli import flags
 from server.cli.common import FormatName, fail, keep_torch_out
 from server.cli.flags import flag
 
+CACHE_DIR_SIZE = 32 << 30
+
 
 def serve(
     model: flags.Model,
@@ -28,6 +30,23 @@ def serve(
     dtype: flags.Dtype = "auto",
     max_model_len: flags.MaxModelLen = None,
     kv_cache_memory: flags.KvCacheMemory = None,
+    host_cache_memory: Annotated[
+        int | None,
+        flag(
+            "HOST_CACHE_MEMORY",
+            "For prefixes evicted from a GPU; else a quarter of what is free. 0 turns it off.",
+            parser=flags.size_or_zero,
+            metavar="SIZE",
+        ),
+    ] = None,
+    cache_dir: Annotated[
+        Path | None,
+        flag("CACHE_DIR", "Keep prefixes here, across restarts. They hold users' text."),
+    ] = None,
+    cache_dir_size: Annotated[
+        int | None,
+        flag("CACHE_DIR_SIZE", "Such as 100G; else 32G.", parser=flags.size, metavar="SIZE"),
+    ] = None,
     quantize: flags.Quantize = None,
     random_weights: Annotated[
         bool, flag("RANDOM_WEIGHTS", "Read only the config, for timing.")
@@ -85,7 +104,7 @@ def serve(
 
     from scheduler.client import EngineClient, EngineError
     from scheduler.logs import configure_logs
-    from scheduler.messages import Load, Mode, ModelOptions
+    from scheduler.messages import Load, Mode, ModelOptions, TierOptions
     from server.download import locate
     from server.errors import StartError
     from server.listener import bind, is_loopback
@@ -114,6 +133,10 @@ def serve(
             raise StartError(
                 f"Anyone who reaches {host} could use this. Pass --api-key or --allow-no-api-key."
             )
+        if cache_dir_size and not cache_dir:
+            raise StartError("--cache-dir-size needs --cache-dir.")
+        folder = cache_dir and cache_dir.expanduser().absolute()
+        tiers = TierOptions(host_cache_memory, folder, cache_dir_size or CACHE_DIR_SIZE)
         with EngineClient(stall_timeout) as engine, ExitStack() as loading:
             listener = bind(host, port)
             loading.enter_context(answering(listener))
@@ -132,7 +155,7 @@ def serve(
                 random_weights,
                 checkpoint.gguf,
             )
-            engine.begin(Load(options, drafts, settings.json_logs))
+            engine.begin(Load(options, drafts, settings.json_logs, tiers))
             # Imported only now, while the engine is importing torch on another core.
             from server.launch import run
             from server.prompt.language import read_text

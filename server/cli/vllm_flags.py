@@ -26,7 +26,7 @@ HINTS = {
     "--guided-decoding-backend": "leave it out; there is one backend",
     "--structured-outputs-config": "leave it out; there is one backend",
     "--disable-log-requests": "leave it out; no prompt is ever logged",
-    "--swap-space": "leave it out; a preempted request is recomputed",
+    **dict.fromkeys(("--swap-space", "--kv-offloading-size"), "use --host-cache-memory"),
     "--tokenizer-mode": "leave it out; the tokenizer is found by its files",
     "--allowed-origins": "use --allow-origin",
     "--download-dir": "set HF_HOME",
