@@ -106,6 +106,7 @@ class Machine(RuleBasedStateMachine):
         sequence = choice.choice(list(self.world.lengths))
         if requeue:
             sequence.tokens.roll_back(min(len(sequence.tokens.written), choice.randint(0, 3)))
+            self.world.rollbacks += 1  # So it goes on with other tokens.
             self.world.planner.requeue(sequence)
         else:
             self.world.remove(sequence)

@@ -30,6 +30,20 @@ def test_every_published_config_is_on_the_tuned_path(file, tmp_path):
     assert least < report.weight_bytes / GIB < most
 
 
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "least", "most"),
+    [("nvidia--Gemma-4-31B-IT-NVFP4", 80, 100), ("openai--gpt-oss-20b", 24, 25)],
+)
+def test_a_long_sequence_pays_only_for_its_window(name, least, most, tmp_path):
+    shutil.copy(SHARED / f"models/configs/{name}.json", tmp_path / "config.json")
+    assert (
+        least
+        < check(ModelOptions(tmp_path, "cpu", max_model_len=100_000)).token_bytes / 1024
+        < most
+    )
+
+
 @pytest.mark.parametrize("quantize", [None, "int4"])
 def test_the_plan_is_the_one_that_serving_makes(quantize, tmp_path):
     save_random(make_config("qwen3_5_moe_text"), tmp_path)

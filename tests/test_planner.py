@@ -6,6 +6,7 @@ from runtime.batch import PAGE_SIZE
 from runtime.network import CostShares
 from runtime.paging import Sliding
 from scheduler.costs import StepCosts
+from scheduler.tiers.store import HostStore
 from tests.world import World
 
 
@@ -215,3 +216,20 @@ def test_waiting_sessions_leave_room_to_cache_other_prompts():
         last = world.add(prompt, 1)
         world.drain()
     assert last.cached == 99
+
+
+def test_a_page_that_was_rolled_back_is_saved_again_under_its_new_tokens():
+    stores = [HostStore(10_000)]
+    world = World(stores=stores)
+    sequence = world.add([1] * 20, 30)
+    while len(sequence.tokens) < PAGE_SIZE + 2:
+        world.step()
+    sequence.tokens.roll_back(4)
+    world.rollbacks += 1
+    world.planner.requeue(sequence)
+    world.drain()
+    world.tiers.saver._thread.shutdown()
+    restarted = World(stores=stores)
+    again = restarted.add(world.text(sequence), 1)
+    restarted.drain()
+    assert again.cached == PAGE_SIZE

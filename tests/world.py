@@ -82,7 +82,7 @@ class World:
         self.planner = Planner(self.cache, costs, self.limits)
         self.lengths = {}  # of each live sequence, when it will be finished
         self.tenants = {}
-        self.rows = 0
+        self.rows = self.rollbacks = 0
 
     def copy_pages(self, sources, targets):
         for target, copy in zip(targets, [list(self.places[id_]) for id_ in sources], strict=True):
@@ -126,7 +126,7 @@ class World:
             self.cache.advance(sequence, count)
             text = self.text(sequence)
             if not sequence.pending:
-                sequence.tokens.append(sum(text) % 2)
+                sequence.tokens.append((sum(text) + self.rollbacks) % 2)
                 if len(sequence.tokens) >= self.lengths[sequence]:
                     self.remove(sequence)
         return plan
