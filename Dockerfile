@@ -28,7 +28,7 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 # hadolint ignore=DL3006
 FROM runtime-${VARIANT}
-RUN useradd --uid 1000 --create-home reins && install -d -o reins /models /kernels
+RUN useradd --uid 1000 --create-home reins && install -d -o reins /models /kernels /cache
 COPY --from=build /opt/reins /opt/reins
 ENV PATH=/opt/reins/bin:$PATH \
     HF_HOME=/models \
