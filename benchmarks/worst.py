@@ -12,6 +12,7 @@ from tests.test_limits import nested
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 COUNT, COMPLETIONS, TOKENIZE = "/v1/messages/count_tokens", "/v1/completions", "/tokenize"
+INPUT_TOKENS = "/v1/responses/input_tokens"
 ROOM = limits.BODY_BYTES - 1000
 VALUES = limits.JSON_VALUES - 100
 OBJECTS = limits.JSON_OBJECTS - 100
@@ -63,6 +64,18 @@ def past_calls(arguments, count):
     return {CHAT: {"messages": messages}, TOKENIZE: {"messages": messages}}
 
 
+def truncated(rng, length):
+    body = {"input": turns(rng, length), "truncation": "auto"}
+    return {RESPONSES: body, INPUT_TOKENS: body}
+
+
+def turns(rng, length):
+    roles = "user", "assistant"
+    return [
+        {"role": roles[n % 2], "content": passage(rng, length)} for n in range(limits.MESSAGES - 1)
+    ]
+
+
 def many_choices(**more):
     body = {"n": limits.CHOICES, "max_tokens": 8, "ignore_eos": True} | more
     return {CHAT: {"messages": [user("Hi")]} | body, COMPLETIONS: {"prompt": "Hi"} | body}
@@ -107,12 +120,9 @@ CASES = {
     "JSON depth": lambda rng: on_chat_routes(
         extra=[nested(limits.JSON_DEPTH - 2)] * (VALUES // 64)
     ),
-    "messages": lambda rng: on_chat_routes(
-        [
-            {"role": ("user", "assistant")[n % 2], "content": passage(rng, 1500)}
-            for n in range(limits.MESSAGES - 1)
-        ]
-    ),
+    "messages": lambda rng: on_chat_routes(turns(rng, 1500)),
+    "truncation: long rounds": lambda rng: truncated(rng, 1500),
+    "truncation: short rounds": lambda rng: truncated(rng, 20),
     "tools": lambda rng: on_chat_routes(
         tools=[(name, {"properties": {}}) for name in words(rng, limits.TOOLS)]
     ),

@@ -115,7 +115,7 @@ class _Job(Generic[T]):
             raise Cancelled
         # A long gap was a native call that kept the GIL. The event loop needs time to catch up.
         if (gap := time.perf_counter() - self._checked) > LONG_GAP_SECONDS:
-            time.sleep(min(gap / 2, 0.05))
+            time.sleep(min(gap, 0.1))
         self._checked = time.perf_counter()
 
     def _run(self, work: Callable[[], T]) -> T | BaseException:

@@ -11,6 +11,7 @@ from jinja2.utils import Namespace
 from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
 
 from parsers.cancellation import checkpoint
+from server.conversation import SLICE
 
 Turn = dict[str, Any]  # a message as templates take it
 
@@ -72,8 +73,10 @@ class Template:
 
 
 def _adapt_sandbox(source: str) -> None:
-    environment = _compile_jinja_template(source).environment  # transformers caches it by source.
-    sandbox = type(environment)
+    compiled = _compile_jinja_template(source)  # transformers caches it by source.
+    environment, sandbox = compiled.environment, type(compiled.environment)
+    if environment.intercepted_binops:  # It has been adapted already.
+        return
 
     def is_safe_attribute(owner: Any, name: str, value: Any) -> bool:
         """Kimi's templates keep a queue in a list, which transformers' sandbox forbids. Only these
@@ -104,3 +107,14 @@ def _adapt_sandbox(source: str) -> None:
 
     environment.is_safe_attribute = is_safe_attribute
     environment.getattr, environment.getitem = get_attribute, get_item
+    # Jinja decides while it compiles which operators the sandbox sees.
+    environment.call_binop, environment.intercepted_binops = _add, frozenset("+")
+    compiled.root_render_func = environment.from_string(source).root_render_func
+
+
+def _add(_context: Any, _operator: str, left: Any, right: Any) -> Any:
+    """Python keeps the GIL through a whole chain of additions, and each copies a huge message."""
+    total = left + right
+    if type(total) is str and len(total) > SLICE:
+        checkpoint()
+    return total
