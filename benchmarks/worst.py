@@ -65,8 +65,8 @@ def past_calls(arguments, count):
 
 
 def truncated(rng, length):
-    body = {"input": turns(rng, length), "truncation": "auto"}
-    return {RESPONSES: body, INPUT_TOKENS: body}
+    """Counting makes the same cut as a response, without the minutes of prefill after it."""
+    return {INPUT_TOKENS: {"input": turns(rng, length), "truncation": "auto"}}
 
 
 def turns(rng, length):
