@@ -39,7 +39,7 @@ class Sliding(NamedTuple):
 
     @property
     def reach(self) -> int:
-        """For how many of its pages a running sequence is sure to have window pages."""
+        """The number of consecutive pages for which a running sequence is sure of window pages."""
         return pages_for(ROLLBACK + self.window + SMALLEST_CHUNK) + 1
 
     def pages_to_run(self, tokens: int) -> int:

@@ -10,8 +10,9 @@ from runtime.transfers import Location
 from scheduler.pages import Block, Bookmark, Page, PagePool
 from scheduler.sequence import Sequence
 from scheduler.snapshots import Snapshot, StateSlots
-from scheduler.tiers.loading import Load, Stored
+from scheduler.tiers.loading import LoadPlan, PrefixLoad
 from scheduler.tiers.tiers import Tiers
+from scheduler.turns import Turns
 from scheduler.windows import Windows
 
 
@@ -38,12 +39,14 @@ class Hit(NamedTuple):
 
 class Cache:
     def __init__(self, storage: Storage, tiers: Tiers | None = None) -> None:
-        self.slots = StateSlots(storage.slots, storage.copy_state, self._slot_evicted)
-        self.loaded_tokens = 0  # that loading has saved computing, since the start
-        self._tiers = tiers
         self.sliding = storage.sliding
-        self.pages = PagePool(storage.pages, self.sliding.pages, storage.copy_pages, self._evicted)
+        self.slots = StateSlots(storage.slots, storage.copy_state, self._snapshot_evicted)
+        self.pages = PagePool(storage.pages, self.sliding.pages, self._copy_pages, self._evicted)
+        self.loaded_tokens = 0  # from the lower tiers, since the start
+        self._storage = storage
+        self._tiers = tiers
         self._windows = Windows(self.pages, self.sliding)
+        self._turns = Turns(self.pages, self.slots)
         self._most_revocable = storage.most_revocable
         # A token that is parsed late is rolled back after the state has moved on by one more.
         self._decoding_slack = int(storage.asynchronous)
@@ -77,28 +80,34 @@ class Cache:
 
     def start(self, sequence: Sequence, hit: Hit) -> None:
         """If a lower tier holds more of it, it runs only after `end_load`."""
+        tiers = self._tiers
+        stored = tiers.match(sequence, hit.matched) if tiers else hit.matched
         if sequence.cached is None:
-            # Later prompts often branch where this one leaves the cached prefix.
-            sequence.landmarks.add(hit.matched)
-        if self._tiers and (stored := self._tiers.find(sequence, hit.matched, hit.cached)):
-            self._start_empty(sequence, hit.path, stored)
-            sequence.load = self._tiers.load(sequence, stored)
+            # Later prompts often branch where this one leaves the known prefix.
+            sequence.landmarks |= {sequence.history, stored}
+        sequence.saved = min(sequence.saved, hit.cached // PAGE_SIZE)
+        if tiers and (plan := tiers.plan(sequence, hit.cached, hit.matched, stored)):
+            self._claim_for_load(sequence, hit.path, plan)
+            sequence.load = tiers.load(sequence, plan)
         else:
             self._resume(sequence, hit)
             sequence.cached = hit.cached if sequence.cached is None else sequence.cached
 
-    def end_load(self, sequence: Sequence, load: Load) -> bool:
+    def end_load(self, sequence: Sequence, load: PrefixLoad) -> bool:
         """Whether it can run now. If not, it must start again, with whatever did arrive."""
         load.stop()
         if not load.is_whole:
-            sequence.may_load = load.missed  # It would wait as long again for a disk that hangs.
+            if not load.missed:  # The store hangs or fails, and would do so again.
+                sequence.may_load = False
             return False
-        cached, start, position, behind, _ = load.stored
+        cached, start, position, replayed, _ = load.plan
         self.loaded_tokens += position - cached
-        sequence.load, sequence.absorbed = None, position - behind
+        sequence.load, sequence.absorbed = None, position - replayed
         sequence.cached = position if sequence.cached is None else sequence.cached
+        sequence.landmarks.add(position)
         self._windows.publish(sequence, 0)
-        self.advance(sequence, position - start)
+        self._publish(sequence, position - start)
+        self._take_snapshot(sequence)
         return True
 
     def reserve(self, sequence: Sequence, extra: int) -> bool:
@@ -115,7 +124,14 @@ class Cache:
         if sequence.state is not None:  # The state must still be there to save at each landmark.
             gaps = (mark - sequence.computed for mark in self._snapshot_marks(sequence))
             count = min([count, *(gap + self._most_revocable for gap in gaps if gap > 0)])
-        return self._windows.extend(sequence, min(count, sequence.pending))
+        count = self._windows.extend(sequence, min(count, sequence.pending))
+        if self._tiers:  # A chunk stops before evicted pages that are still being copied out.
+            for index in range(
+                sequence.computed // PAGE_SIZE + 1, pages_for(sequence.computed + count)
+            ):
+                if self._tiers.saver.is_copying(Location(sequence.ids_at(index))):
+                    return index * PAGE_SIZE - sequence.computed
+        return count
 
     def draft_room(self, sequence: Sequence, wanted: int) -> int:
         """A state must be able to leave out a whole draft, and the step's tokens before it."""
@@ -127,6 +143,9 @@ class Cache:
         """Its next tokens. If the pass then fails, call `discard_state`."""
         start = sequence.computed
         tokens = sequence.tokens.between(start, start + count) + draft
+        if self._tiers:
+            for index in range(start // PAGE_SIZE, pages_for(start + len(tokens))):
+                self._tiers.saver.finish(Location(sequence.ids_at(index)))
         span = Span(tokens, start, sequence.page_ids(), sequence.outputs(count) + len(draft))
         if sequence.windows:
             ids = sequence.window_ids()
@@ -142,18 +161,9 @@ class Cache:
 
     def advance(self, sequence: Sequence, count: int) -> None:
         done = range(sequence.computed, sequence.computed + count)
-        self.pages.publish(sequence.root, sequence.pages, sequence.tokens, done)
-        sequence.computed = done.stop
-        self._windows.publish(sequence, done.start)
-        if self._tiers:
-            self._tiers.save_pages(sequence, self._windows.is_kept)
-        self._windows.slide(sequence)
-        if sequence.state is not None and any(
-            mark - 1 in done for mark in self._snapshot_marks(sequence)
-        ):
-            snapshot = self._save_state(sequence, give_up=False)
-            if snapshot and self._tiers:
-                self._tiers.save_state(sequence, snapshot)
+        self._publish(sequence, count)
+        if self.slots.size and any(mark - 1 in done for mark in self._snapshot_marks(sequence)):
+            self._take_snapshot(sequence)
 
     def release(self, sequence: Sequence) -> None:
         """What it has computed stays cached, but for any tokens that were rolled back."""
@@ -164,10 +174,10 @@ class Cache:
         sequence.computed = min(sequence.computed, len(sequence.tokens))
         if sequence.absorbed > sequence.computed or not sequence.computed:
             self.discard_state(sequence)
-        self._save_state(sequence, give_up=True)
+        last = self._save_state(sequence, give_up=True)
         sequence.bookmark = Bookmark.after(sequence.pages[: sequence.computed // PAGE_SIZE])
-        if sequence.awaits_tool:
-            self._protect(sequence)
+        if sequence.finish_reason:
+            self._end_turn(sequence, [last] if last else [])
         self.pages.release(sequence.blocks)
         sequence.restart()
 
@@ -180,6 +190,9 @@ class Cache:
         if self.slots.size:
             sequence.state = self.slots.claim(hit.snapshot, sequence.id)
             sequence.absorbed = hit.snapshot.absorbed if hit.snapshot else 0
+        is_at_history = hit.cached + PAGE_SIZE > sequence.history
+        if hit.snapshot and is_at_history and not sequence.snapshots:  # It may take none itself.
+            sequence.snapshots.append(hit.snapshot)
         whole, part = divmod(hit.cached, PAGE_SIZE)
         sequence.pages, sequence.computed = hit.path[:whole], hit.cached
         self.pages.use(sequence.pages)
@@ -189,43 +202,71 @@ class Cache:
             sequence.windows += [page.window] if page.window else []
         self.reserve(sequence, 0)
 
-    def _start_empty(self, sequence: Sequence, path: list[Page], stored: Stored) -> None:
+    def _claim_for_load(self, sequence: Sequence, path: list[Page], plan: LoadPlan) -> None:
         """It shares the pages that the device has. Its windows and its state are all loaded."""
         if self.slots.size:
             sequence.state = self.slots.claim(None, sequence.id)
-        sequence.pages, sequence.computed = path[: stored.start // PAGE_SIZE], stored.start
+        sequence.pages, sequence.computed = path[: plan.start // PAGE_SIZE], plan.start
         self.pages.use(sequence.pages)
-        self._windows.begin(sequence, stored.position, [])
+        self._windows.begin(sequence, plan.position, [])
         self.reserve(sequence, 0)
 
-    def _abandon_load(self, sequence: Sequence, load: Load) -> None:
+    def _abandon_load(self, sequence: Sequence, load: PrefixLoad) -> None:
         """The pages that have arrived stay cached."""
         load.stop()
-        start, position = load.stored.start, load.stored.position
-        arrived = range(start, min(start + load.loaded * PAGE_SIZE, position))
-        self.pages.publish(sequence.root, sequence.pages, sequence.tokens, arrived)
+        arrived = min(load.loaded * PAGE_SIZE, load.plan.position - load.plan.start)
         self.discard_state(sequence)
-        sequence.load, sequence.computed = None, arrived.stop
+        self.pages.release(sequence.windows)
+        sequence.load, sequence.windows = None, []
+        self._publish(sequence, arrived)
 
-    def _protect(self, sequence: Sequence) -> None:
-        self.pages.protect([*sequence.pages, *self._windows.last_turns(sequence)])
-        depth = max(max(sequence.landmarks) - self._most_revocable, 0) // PAGE_SIZE
-        self.slots.protect([sequence.root, *sequence.pages][depth:])
+    def _publish(self, sequence: Sequence, count: int) -> None:
+        done = range(sequence.computed, sequence.computed + count)
+        self.pages.publish(sequence.root, sequence.pages, sequence.tokens, done)
+        sequence.computed = done.stop
+        self._windows.publish(sequence, done.start)
+        if self._tiers:
+            self._tiers.save_pages(sequence, self._windows.is_kept)
+        self._windows.slide(sequence)
+
+    def _end_turn(self, sequence: Sequence, last: list[Snapshot]) -> None:
+        """The next turn resumes after the history or after the reply, as its client chooses."""
+        if self.slots.size or self.sliding.pages:
+            windows = self._windows.before(sequence, [*sequence.landmarks, sequence.computed])
+            self._turns.end(sequence, frozenset([*windows, *sequence.snapshots, *last]))
+        if sequence.finish_reason == "tool_calls":
+            windows = self._windows.before(sequence, [sequence.history, sequence.computed])
+            self.pages.protect([*sequence.pages, *windows])
+            self.slots.protect(last + sequence.snapshots[-1:])
+
+    def _copy_pages(self, sources: list[int], targets: list[int]) -> None:
+        if self._tiers:
+            self._tiers.saver.finish(Location(targets))
+        self._storage.copy_pages(sources, targets)
 
     def _evicted(self, block: Block) -> None:
         if isinstance(block, Page):
             self.slots.forget(block)
+            self._turns.forget(block)
         if self._tiers:
-            self._tiers.saver.before_reuse(Location(block.ids))
+            self._tiers.save_evicted(block)
 
-    def _slot_evicted(self, slot: int) -> None:
+    def _snapshot_evicted(self, snapshot: Snapshot, is_spare: bool) -> None:
         if self._tiers:
-            self._tiers.saver.before_reuse(Location(slot=slot))
+            if not is_spare:
+                self._tiers.save_evicted(snapshot)
+            self._tiers.saver.finish(Location(slot=snapshot.slot))
 
     def _snapshot_marks(self, sequence: Sequence) -> set[int]:
         """A state in the lower tiers can resume only where a page ends."""
         marks = sequence.landmarks
-        return marks | {mark - mark % PAGE_SIZE for mark in marks} if self._tiers else marks
+        return {mark - mark % PAGE_SIZE for mark in marks} if self._tiers else marks
+
+    def _take_snapshot(self, sequence: Sequence) -> None:
+        if snapshot := self._save_state(sequence, give_up=False):
+            sequence.snapshots.append(snapshot)
+            if self._tiers:
+                self._tiers.save_state(sequence, snapshot)
 
     def _save_state(self, sequence: Sequence, give_up: bool) -> Snapshot | None:
         if sequence.state is None:

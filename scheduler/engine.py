@@ -109,8 +109,8 @@ class Engine:
             request.owner,
             request.id - request.choice,
             request.tenant,
+            request.history_length,
         )
-        sequence.landmarks.add(request.history_length)
         self.jobs[request.id] = Job(sequence, reply, drafter)
         self._planner.add(sequence)
 
@@ -121,7 +121,7 @@ class Engine:
     def close(self) -> None:
         """Lets the disk cache finish writing. Any thread may call it."""
         if self._tiers:
-            self._tiers.saver.close()
+            self._tiers.close()
 
     def step(self) -> Iterator[list[Update]]:
         """Yields at least once. On a GPU, the last step's news comes while this one's pass runs."""
@@ -267,7 +267,7 @@ class Engine:
             self.abort(request_id)
             return Update(request_id, [], [], end=failure(error))
         if job.reply.ended:
-            job.sequence.awaits_tool = job.reply.ended == "tool_calls"
+            job.sequence.finish_reason = job.reply.ended
             self.abort(request_id)
             if job.drafter:
                 job.drafter.remember()

@@ -18,6 +18,7 @@ class EvictionQueue(Generic[Item]):
 
     def __init__(self, most_protected: float, size: Callable[[Item], int] = lambda _: 1) -> None:
         self.idle_size = 0
+        self.unprotected_size = 0  # of the idle
         self._most_protected = most_protected
         self._size = size
         self._idle: set[Item] = set()
@@ -32,12 +33,15 @@ class EvictionQueue(Generic[Item]):
         self.idle_size += self._size(item)
         if item not in self._deadlines:
             (self._spare if spare else self._ordinary)[item] = None
+            self.unprotected_size += self._size(item)
 
     def remove(self, item: Item) -> None:
         """It is in use again."""
         if item in self._idle:
             self._idle.remove(item)
             self.idle_size -= self._size(item)
+            if item not in self._deadlines:
+                self.unprotected_size -= self._size(item)
             self._spare.pop(item, None)
             self._ordinary.pop(item, None)
 
@@ -60,6 +64,17 @@ class EvictionQueue(Generic[Item]):
         while self._protected_size > self._most_protected:
             self._demote_oldest()
 
+    def demote(self, item: Item, spare: bool) -> None:
+        """It loses any protection. If it is idle, it can be made spare as well."""
+        if spare or item in self._deadlines:
+            is_idle = item in self._idle
+            self.forget(item)
+            if is_idle:
+                self.add(item, spare)
+
+    def is_spare(self, item: Item) -> bool:
+        return item in self._spare
+
     def oldest(self) -> Item:
         """The next to go. There must be one."""
         now = time.monotonic()
@@ -70,7 +85,4 @@ class EvictionQueue(Generic[Item]):
         return next(iter(self._spare or self._ordinary))
 
     def _demote_oldest(self) -> None:
-        item, _ = self._deadlines.popitem(last=False)
-        self._protected_size -= self._size(item)
-        if item in self._idle:
-            self._ordinary[item] = None
+        self.demote(next(iter(self._deadlines)), spare=False)

@@ -29,6 +29,7 @@ class Page:
     parent: "Page | None" = None
     children: list["Page"] = field(default_factory=list)  # sorted by their tokens
     window: "Window | None" = None
+    name: str | None = None  # in the lower tiers, once it is full
 
     @property
     def ids(self) -> list[int]:
@@ -78,6 +79,7 @@ class PagePool:
         copy_pages: Callable[[list[int], list[int]], None],
         on_eviction: Callable[[Block], None],
     ) -> None:
+        """`on_eviction` is not told of spare windows."""
         self.size = size
         self._window_pages = window_pages
         self._copy_pages = copy_pages
@@ -89,6 +91,11 @@ class PagePool:
     @property
     def available(self) -> int:
         return len(self._empty) + self._idle.idle_size
+
+    @property
+    def unprotected(self) -> int:
+        """How many of the available pages no waiting session needs."""
+        return len(self._empty) + self._idle.unprotected_size
 
     def root(self, tenant: str) -> Page:
         return self._roots.setdefault(tenant, Page(-1))
@@ -171,15 +178,20 @@ class PagePool:
                 self._free(block)
 
     def protect(self, blocks: Sequence[Block]) -> None:
-        """They outlast all others for a while. A page's ancestors must come before it."""
+        """They outlast all others for a while. The last goes first, so list ancestors first."""
         self._idle.protect(block for block in reversed(blocks) if block.parent)
+
+    def demote(self, window: Window, spare: bool) -> None:
+        window.is_kept &= not spare
+        self._idle.demote(window, spare)
 
     def _take(self, count: int) -> list[int]:
         while len(self._empty) < count:
             block = self._idle.oldest()
             if isinstance(block, Page) and block.window:
                 block = block.window
-            self._on_eviction(block)
+            if not self._idle.is_spare(block):
+                self._on_eviction(block)
             self._detach(block)
             self._free(block)
         return [self._empty.pop() for _ in range(count)]

@@ -7,7 +7,8 @@ import numpy as np
 from logits.tokens import Tokens
 from runtime.batch import PAGE_SIZE
 from scheduler.pages import Block, Bookmark, Page, Window
-from scheduler.tiers.loading import Load
+from scheduler.snapshots import Snapshot
+from scheduler.tiers.loading import PrefixLoad
 from scheduler.tiers.names import Names
 
 
@@ -24,6 +25,7 @@ class Sequence:
     owner: str = ""  # which API key
     request: int = 0  # the same for all the choices of one HTTP request
     tenant: str = ""
+    history: int = 0  # how many of its tokens a next turn will repeat for certain
     leader: "tuple[Sequence, int] | None" = None  # who computes its start, and how many tokens
     bookmark: Bookmark | None = None  # while it waits, how far it is known to match the cache
     pages: list[Page] = field(default_factory=list)
@@ -34,12 +36,13 @@ class Sequence:
     state: int | None = None  # the slot of its recurrent state
     absorbed: int = 0  # how many tokens that state has taken in
     landmarks: set[int] = field(default_factory=set)  # positions where later prompts may resume
-    awaits_tool: bool = False  # Its reply ended in a call, so a next turn is nearly certain.
+    snapshots: list[Snapshot] = field(default_factory=list)  # those taken at its landmarks
+    finish_reason: str | None = None
     arrived: float = field(default_factory=time.time)  # It ranks what the lower tiers store.
     names: Names | None = None  # of its entries in those tiers
     saved: int = 0  # how many of its pages have been offered to them
-    load: Load | None = None  # While it is set, the sequence has its pages but does not run.
-    may_load: bool = True
+    load: PrefixLoad | None = None  # While it is set, the sequence has its pages but does not run.
+    may_load: bool = True  # until a load hangs or fails
     _final_ids: "array[int]" = field(default_factory=lambda: array("q"))  # of full, computed pages
 
     @property
@@ -69,10 +72,17 @@ class Sequence:
         self._final_ids = ids[: self.computed // PAGE_SIZE]
         return ids
 
+    def ids_at(self, index: int) -> list[int]:
+        """Of one of the pages that it has yet to fill, and of that page's window pages."""
+        window = self.windows[index - self.first_window].ids if self.windows else []
+        return [self.pages[index].id, *window]
+
     def window_ids(self) -> np.ndarray:
         return np.array([window.ids for window in self.windows], np.int64)
 
     def restart(self) -> None:
         self.pages, self._final_ids, self.state = [], array("q"), None
         self.windows = []
+        if self.names:
+            self.names.forget_reply()
         self.computed = self.absorbed = self.first_window = 0

@@ -26,15 +26,19 @@ class Snapshot:
     absorbed: int
     tail: list[int]  # the tokens after the page
     given_up_by: int | None  # the sequence whose own slot it was, if it is not a copy
+    name: str | None = None  # in the lower tiers, if it can resume where a page ends
 
 
 class StateSlots:
     def __init__(
-        self, size: int, copy_state: Callable[[int, int], None], before_reuse: Callable[[int], None]
+        self,
+        size: int,
+        copy_state: Callable[[int, int], None],
+        on_eviction: Callable[[Snapshot, bool], None],
     ) -> None:
         self.size = size
         self._copy_state = copy_state
-        self._before_reuse = before_reuse
+        self._on_eviction = on_eviction  # It is also told whether the snapshot was spare.
         self._free = list(reversed(range(size)))
         self._by_page: dict[Page, list[Snapshot]] = {}
         self._by_use = EvictionQueue[Snapshot](PROTECTED_SHARE * size)
@@ -92,8 +96,11 @@ class StateSlots:
     def release(self, slot: int) -> None:
         self._free.append(slot)
 
-    def protect(self, pages: list[Page]) -> None:
-        self._by_use.protect(each for page in pages for each in self._by_page.get(page, ()))
+    def protect(self, snapshots: list[Snapshot]) -> None:
+        self._by_use.protect(own for own in snapshots if own in self._by_page.get(own.page, ()))
+
+    def demote(self, snapshot: Snapshot, spare: bool) -> None:
+        self._by_use.demote(snapshot, spare)
 
     def forget(self, page: Page) -> None:
         for snapshot in list(self._by_page.get(page, ())):
@@ -115,7 +122,7 @@ class StateSlots:
         self.release(snapshot.slot)
 
     def _remove(self, snapshot: Snapshot) -> None:
-        self._before_reuse(snapshot.slot)
+        self._on_eviction(snapshot, self._by_use.is_spare(snapshot))
         self._by_use.forget(snapshot)
         self._by_page[snapshot.page].remove(snapshot)
         if not self._by_page[snapshot.page]:

@@ -4,10 +4,14 @@ Those that it has passed are the first to be evicted, except before a landmark, 
 prompt is likely to resume.
 """
 
+from collections.abc import Iterable
+
 from runtime.batch import PAGE_SIZE, pages_for
 from runtime.paging import ROLLBACK, Sliding
 from scheduler.pages import Page, PagePool, Window
 from scheduler.sequence import Sequence
+
+CHUNK_SHARE = 1 / 16  # of the pool, at most, is taken only to make one prompt's chunks larger
 
 
 class Windows:
@@ -45,8 +49,9 @@ class Windows:
         """Takes what it can for its next `count` tokens, and returns how many then have room."""
         if not self._sliding.pages:
             return count
-        end = pages_for(sequence.computed + count)
-        while sequence.window_end < end and self._pool.available >= self._sliding.pages:
+        most = self._sliding.reach + int(CHUNK_SHARE * self._pool.size) // self._sliding.pages
+        end = min(pages_for(sequence.computed + count), sequence.first_window + most)
+        while sequence.window_end < end and self._pool.unprotected >= self._sliding.pages:
             sequence.windows.append(self._pool.allocate_window())
         return min(count, sequence.window_end * PAGE_SIZE - sequence.computed)
 
@@ -66,15 +71,14 @@ class Windows:
             sequence.first_window += 1
 
     def is_kept(self, sequence: Sequence, index: int) -> bool:
-        return any(index in self._before(mark) for mark in sequence.landmarks)
+        return any(index in self._indices(mark) for mark in sequence.landmarks)
 
-    def last_turns(self, sequence: Sequence) -> list[Window]:
-        """Those that a next turn needs, whether or not it repeats the reply."""
-        ends = max(sequence.landmarks), sequence.computed
-        pages = (sequence.pages[own.start : own.stop] for own in map(self._before, ends))
+    def before(self, sequence: Sequence, positions: Iterable[int]) -> list[Window]:
+        """Those that are still there, of the windows needed to resume at these positions."""
+        pages = (sequence.pages[own.start : own.stop] for own in map(self._indices, positions))
         return [page.window for own in pages for page in own if page.window]
 
-    def _before(self, position: int) -> range:
+    def _indices(self, position: int) -> range:
         """The pages from which a sequence can resume at this position, or a little earlier."""
         return range(self._sliding.first_seen(position - ROLLBACK), pages_for(position))
 

@@ -62,7 +62,7 @@ class Machine(RuleBasedStateMachine):
         assert self.world.cache.pages.available == self.world.pages
         assert self.world.cache.slots.available == self.world.slots
         if self.world.tiers:
-            self.world.tiers.saver.close()
+            self.world.tiers.close()
 
     @precondition(lambda self: self.disk)
     @rule()
@@ -98,7 +98,7 @@ class Machine(RuleBasedStateMachine):
         request = len(self.world.tenants) + 1
         for _ in range(choices):
             sequence = self.world.add([1] * shared + own, new, tenant, uncached, request, calls)
-            sequence.landmarks.add(shared)
+            sequence.history = shared
 
     @precondition(lambda self: self.world.lengths)
     @rule(choice=st.randoms(), requeue=st.booleans())

@@ -6,6 +6,7 @@ from runtime.batch import PAGE_SIZE
 from runtime.network import CostShares
 from runtime.paging import Sliding
 from scheduler.costs import StepCosts
+from scheduler.tiers.disk import DiskStore
 from scheduler.tiers.store import HostStore
 from tests.world import World
 
@@ -37,7 +38,7 @@ def test_every_turn_of_agents_with_state_resumes_from_the_last_one():
     for turn in range(5):
         sequences = [world.add(history + opener, 40) for history in histories]
         for sequence, history in zip(sequences, histories, strict=True):
-            sequence.landmarks.add(len(history))
+            sequence.history = len(history)
         world.drain()
         for agent, (sequence, history) in enumerate(zip(sequences, histories, strict=True)):
             reply = sequence.tokens.written
@@ -160,7 +161,7 @@ def test_a_long_sequence_holds_only_its_window_and_its_next_turn_is_a_hit():
     history, opener = [1] * 2000, [7, 7, 8]
     for turn in range(3):
         sequence = world.add(history + opener, 20)
-        sequence.landmarks.add(len(history))
+        sequence.history = len(history)
         world.drain()
         assert sequence.cached == [0, 2022, 2122 + 2][turn]
         # The first reply is sent back as it was, and the second without its thought.
@@ -171,7 +172,7 @@ def test_a_long_sequence_holds_only_its_window_and_its_next_turn_is_a_hit():
 def test_the_window_at_the_end_of_a_history_outlasts_those_of_a_long_reply():
     world = World(WINDOWS.pages_to_run(1500) + 40, max_rows=100, sliding=WINDOWS)
     first = world.add([1] * 700 + [7, 8], 700)
-    first.landmarks.add(700)
+    first.history = 700
     while world.lengths:
         world.step()
     second = world.add([1] * 700 + [7, 9], 1)
@@ -197,7 +198,7 @@ def test_a_session_that_waits_for_a_tool_outlasts_a_burst_of_one_off_prompts(
     world = World(sliding.pages_to_run(600) * 2, 400, sequences=2, slots=slots, sliding=sliding)
     system = [1] * 64
     first = world.add(system + [2] * 400, 10, calls=True)
-    first.landmarks.add(460)
+    first.history = 460
     world.drain()
     for index in range(20):
         world.add(system + [3 + index] * 100, 2)
@@ -218,9 +219,8 @@ def test_waiting_sessions_leave_room_to_cache_other_prompts():
     assert last.cached == 99
 
 
-def test_a_page_that_was_rolled_back_is_saved_again_under_its_new_tokens():
-    stores = [HostStore(10_000)]
-    world = World(stores=stores)
+def test_a_page_that_was_rolled_back_is_saved_again_under_its_new_tokens(tmp_path):
+    world = World(stores=[DiskStore(tmp_path, 10_000)])
     sequence = world.add([1] * 20, 30)
     while len(sequence.tokens) < PAGE_SIZE + 2:
         world.step()
@@ -228,8 +228,54 @@ def test_a_page_that_was_rolled_back_is_saved_again_under_its_new_tokens():
     world.rollbacks += 1
     world.planner.requeue(sequence)
     world.drain()
-    world.tiers.saver._thread.shutdown()
-    restarted = World(stores=stores)
+    world.tiers.close()
+    restarted = World(stores=[DiskStore(tmp_path, 10_000)])
     again = restarted.add(world.text(sequence), 1)
     restarted.drain()
+    restarted.tiers.close()
     assert again.cached == PAGE_SIZE
+
+
+def take_turn(world, history, calls=True):
+    sequence = world.add([*history, 7, 8], 5, calls=calls)
+    sequence.history = len(history)
+    world.drain()
+    return sequence.cached
+
+
+@pytest.mark.parametrize(("slots", "sliding"), [(12, Sliding()), (0, WINDOWS)])
+@pytest.mark.parametrize("calls", [False, True])
+def test_a_busy_sessions_old_turns_do_not_flush_a_quiet_one(slots, sliding, calls):
+    world = World(500, max_rows=64, sequences=2, slots=slots, sliding=sliding)
+    quiet = [1] * 400
+    take_turn(world, quiet, calls)
+    for turn in range(1, 14):
+        assert take_turn(world, [2] * 70 * turn) >= 70 * (turn - 1)
+    assert take_turn(world, [2] * 70 * 12 + [3]) >= 70 * 12, "the last message may be edited"
+    assert take_turn(world, [*quiet, 6]) == 400
+
+
+def test_a_prompt_does_not_evict_a_waiting_session_to_make_its_chunks_larger():
+    world = World(2 * WINDOWS.pages_to_run(600), max_rows=1000, sliding=WINDOWS)
+    take_turn(world, [1] * 600)
+    take_turn(world, [2] * 600, calls=False)
+    assert take_turn(world, [1] * 601) == 600
+
+
+@pytest.mark.parametrize("slots", [0, 8])
+def test_host_memory_adds_to_the_device_even_if_it_is_smaller(slots):
+    world = World(50, max_rows=400, sequences=1, slots=slots, stores=[HostStore(8 * 45)])
+    for turn in range(3):
+        cached = [take_turn(world, [agent] * 320 + [9] * turn) for agent in range(6)]
+        assert not turn or min(cached) >= 320
+    assert world.cache.loaded_tokens
+
+
+def test_a_preempted_sequence_gets_its_window_back_from_host_memory():
+    world = World(WINDOWS.pages_to_run(900), 400, sliding=WINDOWS, stores=[HostStore(10_000)])
+    for index in range(3):
+        world.add([index] * 100, 500)
+    while world.lengths:
+        world.step()
+    assert world.planner.preemptions
+    assert world.rows < 3 * 600 + world.planner.preemptions * PAGE_SIZE

@@ -206,3 +206,13 @@ def test_folders_and_models_that_cannot_be_used_are_refused(tmp_path):
     families.save_random(families.make_config("lfm2_moe"), tmp_path / "model")
     with pytest.raises(LoadError, match="Leave out --cache-dir"):
         resolve(TierOptions(folder=tmp_path), families.load(tmp_path / "model"))
+
+
+def test_on_a_nearly_full_disk_new_entries_replace_old_ones(tmp_path, monkeypatch, caplog):
+    for number in range(4):
+        if number == 3:
+            monkeypatch.setattr("shutil.disk_usage", lambda _: (500 << 30, 0, 800 << 20))
+        with closing(DiskStore(tmp_path, 1 << 30)) as store:
+            store.put(name(number), np.zeros(1000, np.uint8), number)
+    assert [file.name for file in entries(tmp_path)] == [name(1), name(2), name(3)]
+    assert "nearly full" in caplog.text

@@ -81,7 +81,7 @@ class World:
         self.limits = Limits(max_rows, 14, sequences)
         self.planner = Planner(self.cache, costs, self.limits)
         self.lengths = {}  # of each live sequence, when it will be finished
-        self.tenants = {}
+        self.tenants, self.reasons = {}, {}
         self.rows = self.rollbacks = 0
 
     def copy_pages(self, sources, targets):
@@ -96,7 +96,7 @@ class World:
         sequence = Sequence(
             number, Tokens(list(tokens)), root, uncached, tenant, request or -number, tenant
         )
-        sequence.awaits_tool = calls
+        self.reasons[sequence] = "tool_calls" if calls else "stop"
         self.lengths[sequence] = len(tokens) + new_tokens
         self.tenants[sequence] = tenant
         self.planner.add(sequence)
@@ -128,6 +128,7 @@ class World:
             if not sequence.pending:
                 sequence.tokens.append((sum(text) + self.rollbacks) % 2)
                 if len(sequence.tokens) >= self.lengths[sequence]:
+                    sequence.finish_reason = self.reasons[sequence]
                     self.remove(sequence)
         return plan
 

@@ -8,6 +8,7 @@ import math
 import shutil
 import sqlite3
 import threading
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,9 +21,10 @@ from scheduler.tiers.store import Store
 
 log = logging.getLogger("reins")
 
-MOST_UNWRITTEN = 1 << 30  # bytes that wait for a slow disk; any more are dropped
+MOST_UNWRITTEN = 2 << 30  # bytes that wait for a slow disk; any more are dropped
 LEFT_FREE = 1 << 30  # of the disk, or a twentieth of a small one
 POLL_SECONDS = 1  # for what other servers have written
+RELOADING_SHARE = 0.01  # of the time, at most, since it keeps the GIL
 CLOSING_SECONDS = 4
 
 
@@ -34,6 +36,7 @@ class _Changes:
 
 
 class DiskStore(Store):
+    is_durable = True
     seconds_per_byte = 1 / 1e9
 
     def __init__(self, parent: Path, capacity: int) -> None:
@@ -47,6 +50,8 @@ class DiskStore(Store):
         self._capacity = capacity
         self._names: set[str] = set()
         self._stamp: int | None = None  # of the index, when `_names` last agreed with it
+        self._is_reconciled = False  # whether the index is known to list just the folder's files
+        self._next_reload = 0.0
         self._unwritten: dict[str, np.ndarray] = {}
         self._unwritten_bytes = 0
         self._changes = _Changes()
@@ -55,7 +60,7 @@ class DiskStore(Store):
         self._is_closing = False
         self._faults: set[str] = set()
         self._write(_Changes())
-        if self._stamp is None:  # A damaged index has now been deleted.
+        if not self._is_reconciled:  # A damaged index has now been deleted.
             self._write(_Changes())
         self._writer = threading.Thread(target=self._keep_writing, name="disk", daemon=True)
         self._writer.start()
@@ -96,8 +101,13 @@ class DiskStore(Store):
             with self._lock:
                 changes, self._changes, is_last = self._changes, _Changes(), self._is_closing
             self._write(changes)
-            with self._lock:
-                self._unwritten_bytes -= sum(self._unwritten.pop(n).nbytes for n in changes.added)
+            for name in changes.added:  # A failed transaction leaves some.
+                self._let_go(name)
+
+    def _let_go(self, name: str) -> None:
+        with self._lock:
+            if name in self._unwritten and name not in self._changes.added:
+                self._unwritten_bytes -= self._unwritten.pop(name).nbytes
 
     def _write(self, changes: _Changes) -> None:
         """Files change only under the index's lock, so no server sees another's work half done."""
@@ -105,6 +115,7 @@ class DiskStore(Store):
             self._folder.prepare()
             with transaction(self._folder.path) as index:
                 self._catch_up(index)
+                is_current = index.stamp == self._stamp
                 for name in changes.damaged:
                     self._remove(index, name)
                 index.touch(changes.touched)
@@ -112,27 +123,37 @@ class DiskStore(Store):
                 self._make_room(index, limit, math.inf)
                 for name, rank in changes.added.items():
                     self._add(index, name, rank, limit)
-                self._stamp = index.stamp
+                    self._let_go(name)
+                self._stamp = index.stamp if is_current else None
         except (OSError, sqlite3.Error) as error:
-            self._stamp = None
+            self._is_reconciled = False
             self._warn(error)
 
     def _catch_up(self, index: Index) -> None:
-        if index.stamp != self._stamp:
-            self._names = index.names()
+        started = time.monotonic()
+        self._is_reconciled &= not index.is_new
+        if started < self._next_reload or (self._is_reconciled and index.stamp == self._stamp):
+            return
+        self._names = index.names()
         # A killed server, a failed transaction or a lost index leaves the two out of step.
-        if self._stamp is None or index.is_new:
+        if not self._is_reconciled:
             files = self._folder.names()
             for name in self._names - files:
                 self._remove(index, name)
             for name in files - self._names:
                 found = (self._folder.path / name).lstat()
                 index.add(name, found.st_size, found.st_mtime)
-            self._names = files
+            self._names, self._is_reconciled = files, True
+        self._stamp = index.stamp
+        self._next_reload = started + min((time.monotonic() - started) / RELOADING_SHARE, 30)
 
     def _limit(self, index: Index) -> int:
+        """On a disk that is nearly full the cache stops growing, and new entries replace old."""
         total, _, free = shutil.disk_usage(self._folder.path)
-        return min(self._capacity, index.size + free - min(LEFT_FREE, total // 20))
+        room = max(free - min(LEFT_FREE, total // 20), 0)
+        if room < min(self._unwritten_bytes, self._capacity - index.size):
+            self._warn(OSError("the disk is nearly full"))
+        return min(self._capacity, index.size + room)
 
     def _add(self, index: Index, name: str, rank: float, limit: int) -> None:
         size = CHECKSUM_BYTES + self._unwritten[name].nbytes

@@ -85,7 +85,7 @@ def transaction(folder: Path) -> Iterator[Index]:
 
 
 def _is_damage(error: sqlite3.DatabaseError) -> bool:
-    """As opposed to a lock or a full disk, which pass."""
-    passing = "BUSY", "LOCKED", "FULL", "IOERR", "CANTOPEN", "NOMEM", "READONLY_DBMOVED"
+    """As opposed to a temporary fault, such as a lock or a full disk."""
+    temporary = "BUSY", "LOCKED", "FULL", "IOERR", "CANTOPEN", "NOMEM", "READONLY_DBMOVED"
     name = getattr(error, "sqlite_errorname", "")  # Python's own errors have none.
-    return not name.removeprefix("SQLITE_").startswith(passing)
+    return not name.removeprefix("SQLITE_").startswith(temporary)

@@ -8,7 +8,7 @@ from concurrent.futures import Executor
 from typing import NamedTuple
 
 from runtime.transfers import Fence, Transfers
-from scheduler.tiers.saving import Entry
+from scheduler.tiers.saving import Entry, Saver
 from scheduler.tiers.store import Store
 
 log = logging.getLogger("reins")
@@ -17,34 +17,36 @@ LEARNING_RATE = 0.1
 GRACE_SECONDS = 1  # A load gets this long, and twice the time that computing would take.
 
 
-class Stored(NamedTuple):
+class LoadPlan(NamedTuple):
     """How far a sequence gets by loading."""
 
     cached: int  # where it would resume otherwise
     start: int  # the device has full pages up to here
     position: int  # where a page ends
-    behind: int  # how many tokens the stored state has yet to take in
+    replayed: int  # how many tokens the stored state has yet to take in
     seconds_to_compute: float
 
 
-class Load:
+class PrefixLoad:
     def __init__(
         self,
-        stored: Stored,
+        plan: LoadPlan,
         entries: Sequence[Entry],
         stores: Sequence[Store],
         transfers: Transfers,
+        saver: Saver,
         threads: Executor,
     ) -> None:
-        self.stored = stored
+        self.plan = plan
         self.loaded = 0  # how many of the first entries are in place
         self.missed = False  # whether it stopped at one that is gone or damaged
         self._entries = entries
         self._stores = stores
         self._transfers = transfers
+        self._saver = saver
         self._lock = threading.Lock()
         self._is_stopped = False
-        self._deadline = time.monotonic() + GRACE_SECONDS + 2 * stored.seconds_to_compute
+        self._deadline = time.monotonic() + GRACE_SECONDS + 2 * plan.seconds_to_compute
         self.future = threads.submit(self._run, transfers.fence())
 
     @property
@@ -70,6 +72,8 @@ class Load:
 
     def _load(self, entry: Entry, fence: Fence) -> bool:
         size = self._transfers.size(entry.location)
+        self._saver.finish_named(entry.name)
+        self._saver.finish(entry.location)
         for store in self._stores:
             started = time.perf_counter()
             if entry.name in store and (data := store.get(entry.name, size)) is not None:

@@ -25,15 +25,19 @@ class Names:
         return self._digests[index + 1]
 
     def window(self, index: int) -> str:
-        return f"{self.page(index)}-window"
+        return window_name(self.page(index))
 
-    def state(self, position: int, behind: int) -> str:
-        """Of a state that can resume where a page ends, by replaying `behind` tokens."""
-        return f"{self.page(position // PAGE_SIZE - 1)}-state{behind}"
+    def state(self, position: int, replayed: int) -> str:
+        """Of a state that can resume where a page ends, by replaying that many tokens."""
+        return f"{self.page(position // PAGE_SIZE - 1)}-state{replayed}"
 
     def forget_reply(self) -> None:
         """Written tokens may have been rolled back."""
         del self._digests[1 + len(self._tokens.prompt) // PAGE_SIZE :]
+
+
+def window_name(page_name: str) -> str:
+    return f"{page_name}-window"
 
 
 def _digest(data: bytes) -> str:

@@ -1,8 +1,10 @@
-"""Copies what has been computed down to every store, in a thread."""
+"""Copies entries from the device down to the stores, in a thread."""
 
 import logging
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from queue import SimpleQueue
 from typing import NamedTuple
 
 from runtime.transfers import Fence, Location, Transfers
@@ -10,62 +12,91 @@ from scheduler.tiers.store import Store
 
 log = logging.getLogger("reins")
 
-DEPTH_SECONDS = 1e-6  # See `Store`.
-
 
 class Entry(NamedTuple):
     name: str
     location: Location
-    depth: int  # in pages
+    rank: float  # see `Store`
 
-    def rank(self, now: float) -> float:
-        return now - DEPTH_SECONDS * self.depth
+
+@dataclass(eq=False)
+class _Copy:
+    entry: Entry
+    stores: Sequence[Store]
+    fence: Fence
+    is_done: bool = False
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Saver:
-    """Its thread only copies memory. Each store takes what it is given without waiting."""
+    """An evicted page may be handed out before it is copied. Whoever then writes to it calls
+    `finish` first, which makes that one copy at once, and so never waits for the whole queue.
+    """
 
-    def __init__(self, stores: Sequence[Store], transfers: Transfers) -> None:
-        self._stores = stores
+    def __init__(self, transfers: Transfers) -> None:
         self._transfers = transfers
-        self._thread = ThreadPoolExecutor(1, "saving")
-        self._page_copies: dict[int, Future] = {}
-        self._slot_copies: dict[int | None, Future] = {}
+        self._queue: SimpleQueue[_Copy | None] = SimpleQueue()
+        self._by_name: dict[str, _Copy] = {}
+        self._by_place: dict[tuple[str, int], list[_Copy]] = {}
+        self._thread = threading.Thread(target=self._keep_copying, name="saving", daemon=True)
+        self._thread.start()
 
-    def touch(self, entries: Sequence[Entry], now: float) -> None:
-        ranks = {entry.name: entry.rank(now) for entry in entries}
-        for store in self._stores:
-            store.touch(ranks)
+    def __contains__(self, name: str) -> bool:
+        """Whether it is on its way to a store."""
+        return name in self._by_name
 
-    def save(self, entries: Sequence[Entry], now: float) -> None:
-        self.touch(entries, now)
-        if new := [entry for entry in entries if self._lacking(entry)]:
-            copy = self._thread.submit(self._copy, new, now, self._transfers.fence())
-            for _, (pages, slot), _ in new:
-                self._page_copies |= dict.fromkeys(pages, copy)
-                if slot is not None:
-                    self._slot_copies[slot] = copy
+    def save(self, entries: Sequence[Entry], stores: Sequence[Store], fence: Fence) -> None:
+        """Those that are stored already only get their new rank."""
+        for store in stores:
+            store.touch({entry.name: entry.rank for entry in entries})
+        for entry in entries:
+            if any(entry.name not in store for store in stores):
+                copy = self._by_name[entry.name] = _Copy(entry, stores, fence)
+                for place in _places(entry.location):
+                    self._by_place[place] = [*self._unfinished(place), copy]
+                self._queue.put(copy)
 
-    def before_reuse(self, location: Location) -> None:
-        """This waits only if what was computed a moment ago is evicted already."""
-        copies = [self._page_copies.pop(page, None) for page in location.pages]
-        for copy in filter(None, [*copies, self._slot_copies.pop(location.slot, None)]):
-            copy.result()
+    def is_copying(self, location: Location) -> bool:
+        return any(map(self._unfinished, _places(location)))
+
+    def finish(self, location: Location) -> None:
+        for place in _places(location):
+            for copy in self._unfinished(place):
+                self._make(copy)
+
+    def finish_named(self, name: str) -> None:
+        if copy := self._by_name.get(name):
+            self._make(copy)
 
     def close(self) -> None:
-        self._thread.shutdown()
-        for store in self._stores:
-            store.close()
+        self._queue.put(None)
+        self._thread.join()
 
-    def _lacking(self, entry: Entry) -> list[Store]:
-        return [store for store in self._stores if entry.name not in store]
+    def _unfinished(self, place: tuple[str, int]) -> list[_Copy]:
+        return [copy for copy in self._by_place.get(place, ()) if not copy.is_done]
 
-    def _copy(self, entries: Sequence[Entry], now: float, fence: Fence) -> None:
-        try:
-            for entry in entries:
-                if stores := self._lacking(entry):
-                    data = self._transfers.read(entry.location, fence)
+    def _keep_copying(self) -> None:
+        while copy := self._queue.get():
+            self._make(copy)
+
+    def _make(self, copy: _Copy) -> None:
+        name, location, rank = copy.entry
+        with copy.lock:
+            if copy.is_done:
+                return
+            try:
+                if stores := [store for store in copy.stores if name not in store]:
+                    data = self._transfers.read(location, copy.fence)
                     for store in stores:
-                        store.put(entry.name, data, entry.rank(now))
-        except Exception:
-            log.exception("Part of the cache could not be saved")
+                        store.put(name, data, rank)
+            except Exception:
+                log.exception("Part of the cache could not be saved")
+            copy.is_done = True
+            if self._by_name.get(name) is copy:
+                self._by_name.pop(name, None)
+
+
+def _places(location: Location) -> Iterator[tuple[str, int]]:
+    yield from (("page", page) for page in location.pages)
+    if location.slot is not None:
+        yield "slot", location.slot

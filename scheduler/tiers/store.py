@@ -2,11 +2,10 @@
 
 import threading
 from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import Mapping
-from operator import attrgetter
 
 import numpy as np
-from cachetools import LRUCache
 
 
 class Store(ABC):
@@ -16,6 +15,7 @@ class Store(ABC):
     is evicted before its start, without which it would be of no use.
     """
 
+    is_durable: bool  # whether it outlives the server
     seconds_per_byte: float  # to load from it; a first guess, which `loading` corrects
 
     @abstractmethod
@@ -37,10 +37,14 @@ class Store(ABC):
 
 
 class HostStore(Store):
+    """Entries come in the order in which the device evicts them, so that order stands for rank."""
+
+    is_durable = False
     seconds_per_byte = 1 / 5e9
 
     def __init__(self, capacity: int) -> None:
-        self._entries = LRUCache[str, np.ndarray](capacity, getsizeof=attrgetter("nbytes"))
+        self._room = capacity
+        self._entries: OrderedDict[str, np.ndarray] = OrderedDict()
         self._lock = threading.Lock()
 
     def __contains__(self, name: str) -> bool:
@@ -48,18 +52,22 @@ class HostStore(Store):
 
     def get(self, name: str, size: int) -> np.ndarray | None:
         with self._lock:
+            if name in self._entries:  # The device will have it, so this copy is the first to go.
+                self._entries.move_to_end(name, last=False)
             return self._entries.get(name)
 
     def put(self, name: str, data: np.ndarray, rank: float) -> None:
-        if data.nbytes <= self._entries.maxsize:
-            with self._lock:
+        with self._lock:
+            if name not in self._entries:
                 self._entries[name] = data
+                self._room -= data.nbytes
+            while self._room < 0:
+                self._room += self._entries.popitem(last=False)[1].nbytes
 
     def touch(self, ranks: Mapping[str, float]) -> None:
         with self._lock:
-            for name in sorted(ranks, key=ranks.__getitem__):
-                self._entries.get(name)
+            for name in sorted(filter(self.__contains__, ranks), key=ranks.__getitem__):
+                self._entries.move_to_end(name)
 
     def close(self) -> None:
-        with self._lock:
-            self._entries.clear()
+        """It has nothing to finish."""
