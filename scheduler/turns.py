@@ -2,7 +2,7 @@
 out what other sessions need.
 
 A session's newest turn is protected if it waits for a tool. The turn before stays, in case the last
-message is edited, and so does the first, whose system prompt other sessions share. The rest are spare.
+message is edited, and so does the first, whose system prompt others share. The rest are spare.
 """
 
 from dataclasses import dataclass
@@ -12,12 +12,13 @@ from scheduler.pages import Page, PagePool, Window
 from scheduler.sequence import Sequence
 from scheduler.snapshots import Snapshot, StateSlots
 
+MOST_ON_A_PAGE = 64  # Short prompts after one system prompt would otherwise gather without end.
+
 ResumePoints = frozenset[Window | Snapshot]
 
 
 @dataclass(eq=False)
 class Turn:
-    tail: list[int]  # its history's tokens after the last full page
     own: ResumePoints
     previous: ResumePoints = frozenset()  # those of the turn before it
     first: ResumePoints = frozenset()  # and of its session's first turn
@@ -27,6 +28,7 @@ class Turns:
     def __init__(self, pages: PagePool, slots: StateSlots) -> None:
         self._pages = pages
         self._slots = slots
+        # By the last full page of a turn's history, and then by the history's tokens after it.
         self._by_page: dict[Page, dict[tuple[int, ...], Turn]] = {}
 
     def end(self, sequence: Sequence, own: ResumePoints) -> None:
@@ -34,13 +36,17 @@ class Turns:
         depth = sequence.history // PAGE_SIZE
         if not depth:
             return
-        turn = Turn(sequence.tokens.between(depth * PAGE_SIZE, sequence.history), own, first=own)
+        turn = Turn(own, first=own)
         if continued := self._continued(sequence):
             turn.previous, turn.first = continued.own, continued.first
             self._demote(continued.own, spare=False)
             self._demote(continued.previous - continued.own - continued.first - own, spare=True)
             continued.previous = frozenset()
-        self._by_page.setdefault(sequence.pages[depth - 1], {})[tuple(turn.tail)] = turn
+        tail = sequence.tokens.between(depth * PAGE_SIZE, sequence.history)
+        turns = self._by_page.setdefault(sequence.pages[depth - 1], {})
+        turns[tuple(tail)] = turn
+        if len(turns) > MOST_ON_A_PAGE:
+            del turns[next(iter(turns))]
 
     def forget(self, page: Page) -> None:
         self._by_page.pop(page, None)
