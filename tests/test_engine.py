@@ -21,6 +21,7 @@ from runtime.options import ModelOptions
 from scheduler.engine import Engine
 from scheduler.messages import Failure, Finish, Request, Sampling
 from scheduler.suffixes import as_text, longest_match
+from scheduler.tiers.store import HostStore
 from tests import families
 from tests.checkpoints import byte_tokenizer
 
@@ -63,6 +64,26 @@ def assert_matches(reference, prompt, result):
     logits = families.expected_logits(reference, prompt + result.tokens)[len(prompt) - 1 : -1]
     expected = logits.log_softmax(-1)[range(len(logits)), result.tokens]
     torch.testing.assert_close(torch.tensor(result.logprobs), expected, atol=1e-3, rtol=0)
+
+
+def engine_with(model, *stores):
+    engine = Engine(model, VOCABULARY, stores=list(stores))
+    # These models are so small that computing could beat loading.
+    engine._costs.observe, engine._costs.per_row = lambda *_: None, 1e-3
+    return engine
+
+
+def assert_sessions_come_back_from_host_memory(reference, model):
+    model.pages = model.sliding.pages_to_run(450)
+    engine = engine_with(model, HostStore(1 << 30))
+    histories = [families.random_tokens(200, seed) for seed in range(5)]
+    for turn in range(3):
+        asked = [request(n, own, 6, history_length=len(own) - 1) for n, own in enumerate(histories)]
+        for own, result in zip(histories, run(engine, *asked), strict=True):
+            assert_matches(reference, own, result)
+            assert not turn or result.end.cached_tokens > len(own) - 70 - 32
+        histories = [own + families.random_tokens(70, turn) for own in histories]
+    assert engine.stats.loaded_tokens > 1000
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)

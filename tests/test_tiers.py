@@ -10,14 +10,18 @@ import numpy as np
 import pytest
 
 from runtime.errors import LoadError
-from scheduler.engine import Engine
 from scheduler.messages import TierOptions
 from scheduler.tiers.disk import DiskStore
 from scheduler.tiers.opening import open_stores, resolve
-from scheduler.tiers.store import HostStore
 from tests import families
 from tests.serving import wait_for
-from tests.test_engine import VOCABULARY, assert_matches, request, run
+from tests.test_engine import (
+    assert_matches,
+    assert_sessions_come_back_from_host_memory,
+    engine_with,
+    request,
+    run,
+)
 
 PROMPT = families.random_tokens(400, 0)
 KINDS = ["llama", "gemma4_text", "gpt_oss", "deepseek_v3", "qwen3_5_text", "lfm2", "gemma2"]
@@ -27,13 +31,6 @@ KINDS = ["llama", "gemma4_text", "gpt_oss", "deepseek_v3", "qwen3_5_text", "lfm2
 def llama(tmp_path):
     families.save_random(families.make_config("llama"), tmp_path / "model")
     return families.load(tmp_path / "model")
-
-
-def engine_with(model, *stores):
-    engine = Engine(model, VOCABULARY, stores=list(stores))
-    # These models are so small that computing could beat loading.
-    engine._costs.observe, engine._costs.per_row = lambda *_: None, 1e-3
-    return engine
 
 
 def one_life(model, folder, prompt=PROMPT, size=1 << 30, **fields):
@@ -70,17 +67,7 @@ def test_a_prompt_comes_back_from_disk_and_gives_the_same_logits(family, tmp_pat
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "nemotron_h"])
 def test_sessions_that_evict_each_other_come_back_from_host_memory(family, tmp_path):
     reference = families.save_random(families.make_config(family), tmp_path)
-    model = families.load(tmp_path)
-    model.pages = model.sliding.pages_to_run(450)
-    engine = engine_with(model, HostStore(1 << 30))
-    histories = [families.random_tokens(200, seed) for seed in range(5)]
-    for turn in range(3):
-        asked = [request(n, own, 6, history_length=len(own) - 1) for n, own in enumerate(histories)]
-        for own, result in zip(histories, run(engine, *asked), strict=True):
-            assert_matches(reference, own, result)
-            assert not turn or result.end.cached_tokens > len(own) - 70 - 32
-        histories = [own + families.random_tokens(70, turn) for own in histories]
-    assert engine.stats.loaded_tokens > 1000
+    assert_sessions_come_back_from_host_memory(reference, families.load(tmp_path))
 
 
 def test_other_tenants_precisions_and_weights_miss(llama, tmp_path):

@@ -282,3 +282,14 @@ def test_the_engine_says_on_the_gpu_what_transformers_does(name, tmp_path):
             if own.id > 5:
                 assert_matches(reference, own.prompt, ours)
     assert engine.stats.drafts_accepted > 100
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "qwen3_5_text"])
+def test_sessions_come_back_to_the_gpu_from_host_memory(name, tmp_path):
+    pytest.importorskip("llguidance")
+    from tests.test_engine import assert_sessions_come_back_from_host_memory
+
+    reference = families.save_random(families.make_config(name), tmp_path)
+    model = Model(ModelOptions(tmp_path, "cuda", kv_cache_memory=64 << 20))
+    assert_sessions_come_back_from_host_memory(reference, model)
