@@ -14,7 +14,7 @@ from numba import njit
 from runtime.cpu.arena import Arena
 from runtime.cpu.machine import BFLOAT, FLOAT, pointer
 from runtime.cpu.target import LANES, PAIRED_OPERANDS, PANEL, TILE_ROWS
-from runtime.cpu.tiles import Grid, multiply
+from runtime.cpu.tiles import Grid, multiply, quarters
 from runtime.cpu.vectors import lane_sum, load, splat
 from runtime.resources import usable_cores
 
@@ -31,7 +31,7 @@ def compute(address, repeats):
     )
     right = Grid(pointer(address + 16384, KIND), 0)
     for _ in range(repeats):
-        multiply(left, TILE_ROWS, right, 1, DEPTH, out, False, right.start)
+        multiply(left, TILE_ROWS, right, 1, DEPTH, out, False, quarters(right.start, 0))
 
 
 @njit(nogil=True)

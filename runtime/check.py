@@ -44,6 +44,7 @@ def check(options: ModelOptions) -> Report:
         format=format,
         device=str(device),
         dtype=str(precision.dtype).removeprefix("torch."),
+        kv_cache_dtype=str(precision.cache_dtype).removeprefix("torch."),
         quantize=options.quantize,
         weight_bytes=weight_bytes,
         token_bytes=units.bytes_to_run(length) // (pages_for(length) * PAGE_SIZE),

@@ -1,6 +1,7 @@
 """What to run a model with: its precision, its network, and the operations under that."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -33,14 +34,21 @@ ROWS_WITH_EXPERTS = 1024
 def choose_precision(
     options: ModelOptions, config: Any, device: torch.device, fetch: Fetch
 ) -> Precision:
+    dtype = _choose_dtype(options, config, device, fetch)
+    return Precision(dtype, options.quantize, int8_cache=options.kv_cache_dtype == "int8")
+
+
+def _choose_dtype(
+    options: ModelOptions, config: Any, device: torch.device, fetch: Fetch
+) -> torch.dtype:
     if options.dtype != "auto":
-        return Precision(DTYPES[options.dtype], options.quantize)
+        return DTYPES[options.dtype]
     stated: torch.dtype | None = config.dtype or config.get_text_config().dtype
     if not (stated or options.random_weights or getattr(config, "quantization_config", None)):
         stated = stored_dtype(options.folder, fetch)
     if not stated or stated.itemsize < 2 or (device.type == "cpu" and stated == torch.float16):
         stated = torch.bfloat16  # The CPU kernels have no float16.
-    return Precision(stated, options.quantize)
+    return stated
 
 
 def tuned_network(
@@ -102,7 +110,7 @@ def choose_operations(
     torch.set_num_threads(threads)
     rows = choose_limits(geometry, device).rows
     # The samples stand for the rounded weights, so the rest of the check can be stricter.
-    unrounded = Precision(precision.dtype)
+    unrounded = replace(precision, rounding=None)
     tuned = partial(
         tuned_operations, precision=unrounded, device=device, rows=rows, threads=threads
     )

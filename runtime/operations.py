@@ -12,6 +12,7 @@ from torch import Tensor
 
 from runtime.batch import PAGE_SIZE, Batch
 from runtime.geometry import Activation, Convolution, Geometry, Heads, Recurrence, Routing
+from runtime.int8_cache import SCALE_BYTES, hadamard_size
 from runtime.paging import PageLayout
 from runtime.weights.lazy import Lazy
 from runtime.weights.packed import Layout
@@ -26,6 +27,11 @@ Owner = TypeVar("Owner")
 class Precision:
     dtype: torch.dtype
     rounding: str | None = None  # of the weights of linear layers; see `rounding.LAYOUTS`
+    int8_cache: bool = False
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.int8 if self.int8_cache else self.dtype
 
 
 @dataclass(frozen=True)
@@ -82,8 +88,7 @@ class Operations(ABC):
         self.states = torch.empty(0)  # [slots, state_elements], in float32
 
         self.layout = PageLayout(
-            geometry.attention,
-            lambda heads: PAGE_SIZE * heads.kv * (heads.size + self._stored_values(heads)),
+            geometry.attention, lambda heads: heads.kv * self._head_elements(heads)
         )
         with_rings: list[Convolution | Recurrence] = [*geometry.convolutions, *geometry.recurrences]
         self._ring_starts, self.ring_elements = _end_to_end(
@@ -105,6 +110,15 @@ class Operations(ABC):
         """How many elements of a page one head's value takes."""
         return heads.value_size
 
+    def _head_elements(self, heads: Heads) -> int:
+        """How many elements of a page one kv head takes, with any scales."""
+        scales = 2 * SCALE_BYTES if self.precision.int8_cache else 0
+        return PAGE_SIZE * (heads.size + self._stored_values(heads) + scales)
+
+    def _hadamard_size(self, heads: Heads) -> int:
+        """Of the transform of queries and keys; see `int8_cache`. One of size 1 changes nothing."""
+        return hadamard_size(heads.size) if self.precision.int8_cache else 1
+
     def _state_columns(self, recurrence: Recurrence) -> int:
         return recurrence.value_size
 
@@ -119,7 +133,7 @@ class Operations(ABC):
 
     @property
     def page_bytes(self) -> int:
-        return self.layout.elements * self.dtype.itemsize
+        return self.layout.elements * self.precision.cache_dtype.itemsize
 
     @property
     def slot_bytes(self) -> int:
@@ -127,7 +141,7 @@ class Operations(ABC):
 
     def allocate_cache(self, pages: int, slots: int = 0) -> None:
         """Runners made before this are void."""
-        self.cache = self._allocate(pages, self.layout.elements, self.dtype)
+        self.cache = self._allocate(pages, self.layout.elements, self.precision.cache_dtype)
         self.rings = self._allocate(slots, self.ring_elements, self._ring_dtype)
         self.states = self._allocate(slots, self.state_elements, torch.float32)
 

@@ -20,3 +20,4 @@ class ModelOptions:
     remote_code: bool = False
     random_weights: bool = False
     gguf: "Header | None" = None  # If it is set, it stands for config.json and names the weights.
+    kv_cache_dtype: str = "auto"  # or "int8"

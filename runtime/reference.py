@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from runtime import formulas
+from runtime import formulas, int8_cache
 from runtime.batch import PAGE_SIZE, Batch
 from runtime.geometry import Activation, Convolution, Heads, Recurrence, Routing
 from runtime.operations import HeadNorms, Matrix, Operations, Rotation, Routes, Runner
@@ -32,6 +32,24 @@ class _Extent(NamedTuple):
     state: int
     replayed: int
     revocable: int
+
+
+class PagedVectors(NamedTuple):
+    """One layer's keys, or its values."""
+
+    elements: Tensor  # [pages, kv heads, PAGE_SIZE, size]
+    scales: Tensor | None  # [pages, kv heads, PAGE_SIZE], if the elements are int8
+
+    def write(self, pages: Tensor, offsets: Tensor, x: Tensor) -> None:
+        if self.scales is not None:
+            x, self.scales[pages, :, offsets] = int8_cache.encode(x)
+        self.elements[pages, :, offsets] = x.to(self.elements.dtype)
+
+    def read(self, pages: Tensor, offsets: Tensor) -> Tensor:
+        found = self.elements[pages, :, offsets]
+        if self.scales is None:
+            return found
+        return int8_cache.decode(found, self.scales[pages, :, offsets])
 
 
 def _deliver(result: Tensor, x: Tensor, in_place: bool, add_to: Tensor | None) -> Tensor:
@@ -177,12 +195,19 @@ class TorchOperations(Operations):
         weight = self._rows_of(matrix, own, range(matrix.inputs))
         return weight, None if matrix.bias is None else matrix.bias[own]
 
-    def _pages(self, heads: Heads) -> tuple[Tensor, Tensor]:
-        """Keys and values, each as [pages, kv heads, PAGE_SIZE, size]."""
-        start, tokens = self.layout[heads].start, (heads.kv, PAGE_SIZE)
+    def _pages(self, heads: Heads) -> tuple[PagedVectors, PagedVectors]:
+        """A layer's part of a page holds its keys, its values, and then any scales of each."""
+        own = self.cache.narrow(1, self.layout[heads].start, heads.kv * self._head_elements(heads))
+        tokens = heads.kv, PAGE_SIZE
         sizes = [math.prod(tokens) * size for size in (heads.size, heads.value_size)]
-        keys, values = self.cache.narrow(1, start, sum(sizes)).split(sizes, dim=1)
-        return keys.unflatten(1, (*tokens, -1)), values.unflatten(1, (*tokens, -1))
+        keys, values, rest = own.split([*sizes, own.shape[1] - sum(sizes)], dim=1)
+        key_scales = value_scales = None
+        if self.precision.int8_cache:
+            key_scales, value_scales = rest.view(torch.float32).unflatten(1, (2, *tokens)).unbind(1)
+        return (
+            PagedVectors(keys.unflatten(1, (*tokens, -1)), key_scales),
+            PagedVectors(values.unflatten(1, (*tokens, -1)), value_scales),
+        )
 
     def _angles(self, heads: Heads) -> tuple[Tensor, Tensor] | None:
         if not heads.rope:
@@ -204,8 +229,11 @@ class TorchOperations(Operations):
         def prepared(x: Tensor, role: int, rotated: bool) -> Tensor:
             if norms and role < len(norms.weights):
                 x = formulas.rms_norm(x, norms.epsilon) * norms.weights[role]
-            angles = self._angles(heads) if rotated else None
-            return formulas.rotate(x, *angles) if angles else x
+            if not rotated:
+                return x
+            if angles := self._angles(heads):
+                x = formulas.rotate(x, *angles)
+            return int8_cache.hadamard(x, self._hadamard_size(heads))
 
         if keys is not None and values is not None:
             keys, values = keys.unflatten(1, (heads.kv, -1)), values.unflatten(1, (heads.kv, -1))
@@ -214,8 +242,8 @@ class TorchOperations(Operations):
             slots = self.rows.slots[self.layout[heads].table]
             page, offset = slots // PAGE_SIZE, slots % PAGE_SIZE
             key_pages, value_pages = self._pages(heads)
-            key_pages[page, :, offset] = prepared(keys, 1, rotated=True).to(self.dtype)
-            value_pages[page, :, offset] = prepared(values, 2, rotated=False).to(self.dtype)
+            key_pages.write(page, offset, prepared(keys, 1, rotated=True))
+            value_pages.write(page, offset, prepared(values, 2, rotated=False))
         queries = prepared(queries.unflatten(1, (heads.queries, -1)), 0, rotated=True)
         if (scales := self.rows.rotation.query_scales) is not None:
             queries = queries * scales[:, None, None]
@@ -225,7 +253,7 @@ class TorchOperations(Operations):
         mixed = queries.new_empty(len(queries), heads.queries, heads.value_size)
         for span, rows in self._batch.rows_by_span():
             pages, offsets = self._keys_seen(heads, span, self._batch.positions[rows])
-            keys, values = (half[pages, :, offsets] for half in self._pages(heads))
+            keys, values = (half.read(pages, offsets).to(self.dtype) for half in self._pages(heads))
             mixed[rows] = formulas.attention(queries[rows], keys, values, heads, sinks)
         return mixed.flatten(1)
 

@@ -12,6 +12,7 @@ class Report(NamedTuple):
     format: str
     device: str
     dtype: str
+    kv_cache_dtype: str
     quantize: str | None
     weight_bytes: int
     token_bytes: int  # of the KV cache, on average over a sequence of `sized_for` tokens

@@ -54,7 +54,7 @@ def disagreement(
     tuned = make(network.geometry)
     reference = TorchOperations(network.geometry, Precision(torch.float32), device)
     ours, expected = (_logits(network, ops) for ops in (tuned, reference))
-    allowed = 1e-3 if tuned.dtype == torch.float32 else ROUNDING_ERROR
+    allowed = 1e-3 if tuned.precision.cache_dtype == torch.float32 else ROUNDING_ERROR
     if not (error := _error(ours, expected)) < allowed:
         return f"their logits are off by {error:.1%}"
     for weight in samples:

@@ -112,6 +112,7 @@ class Progress:
 class Ready:
     device: str
     dtype: str
+    int8_cache: bool
     format: str  # of the weights
     vocab_size: int
     max_length: int

@@ -118,6 +118,7 @@ class EngineProcess:
         ready = Ready(
             device=str(model.device),
             dtype=model.precision,
+            int8_cache=load.options.kv_cache_dtype == "int8",
             format=model.format,
             vocab_size=model.vocab_size,
             max_length=model.max_length,

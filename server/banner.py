@@ -27,6 +27,7 @@ def banner(service: Service, text: ModelText, url: str) -> str:
     caveat = " (calls may not be read; see --format)" if text.doubt else ""
     if not text.has_template:
         caveat = " (the model has no chat template, so a plain one is used; see --chat-template)"
+    cache = ", with an int8 KV cache" if model.int8_cache else ""
     graphs = ", with CUDA graphs" if model.graphs else ", without CUDA graphs"
     context = f"{model.max_length:,} tokens, in a KV cache of {model.cache_tokens:,}"
     if model.max_length < model.uncut_length:
@@ -49,7 +50,7 @@ def banner(service: Service, text: ModelText, url: str) -> str:
         f"Reins is serving {service.name} at {url}\n"
         f"  format   {text.language.format.name}{caveat}\n"
         f"  thinks   {text.thinks}\n"
-        f"  device   {model.device}, {model.dtype}\n"
+        f"  device   {model.device}, {model.dtype}{cache}\n"
         f"  weights  {model.format}\n"
         f"  path     {_PATHS[model.path]}{'' if model.device == 'cpu' else graphs}\n"
         f"  context  {context}\n"

@@ -35,12 +35,12 @@ ASSEMBLY = """
 from numba import njit
 from runtime.cpu.machine import BFLOAT, FLOAT, pointer
 from runtime.cpu.target import PAIRED_OPERANDS
-from runtime.cpu.tiles import Grid, multiply
+from runtime.cpu.tiles import Grid, multiply, quarters
 operand = BFLOAT if PAIRED_OPERANDS else FLOAT
 @njit
 def product(at, n):
     out = Grid(pointer(at, FLOAT), n)
-    multiply(Grid(pointer(at, operand), n), n, Grid(pointer(at, BFLOAT), n), n, n, out, True, pointer(at, BFLOAT))
+    multiply(Grid(pointer(at, operand), n), n, Grid(pointer(at, BFLOAT), n), n, n, out, True, quarters(pointer(at, BFLOAT), n))
 product.compile("(int64, int64)")
 print(*product.inspect_asm().values())
 from runtime.cpu.packed_product import Product, compiled, emit_product

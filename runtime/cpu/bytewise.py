@@ -6,11 +6,11 @@ from typing import Any
 
 from llvmlite import ir
 
-from runtime.cpu.machine import I32, call
+from runtime.cpu.machine import I8, I32, call
 from runtime.cpu.target import BYTE_PRODUCTS, LANES
 from runtime.cpu.vectors import FLOATS, WORDS
 
-I8, I16 = ir.IntType(8), ir.IntType(16)
+I16 = ir.IntType(16)
 BYTES = ir.VectorType(I8, 4 * LANES)
 _PAIRS = ir.VectorType(I16, 2 * LANES)
 LARGEST_INPUT = 127

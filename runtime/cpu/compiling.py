@@ -25,6 +25,7 @@ def _version() -> int:
         *sorted(folder.rglob("*.py")),
         folder.parent / "batch.py",
         folder.parent / "geometry.py",
+        folder.parent / "int8_cache.py",
         folder.parent / "weights" / "packed.py",
         folder.parent / "weights" / "planes.py",
     ]

@@ -1,6 +1,5 @@
 """A forward pass as data: instructions, and the context that they all read."""
 
-from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -24,13 +23,19 @@ class Context(NamedTuple):
     query_scales: np.ndarray  # empty if the model has none
     rows: int
     threads: int
-    stored: Kind  # of weights and of the cache
+    stored: Kind  # of weights
     operand: Kind  # of the left side of products
 
 
-@cache
 def record_type(fields: Any) -> np.dtype:
-    """The layout in memory of a NamedTuple of numbers, or of other such tuples."""
+    """The layout in memory of a NamedTuple of numbers, kinds, or other such tuples. A kernel is
+    compiled for each layout, so a kind in its arguments chooses its code.
+    """
     plain = {int: np.int64, bool: np.int64, float: np.float64}
-    kinds = fields.__annotations__.items()
-    return np.dtype([(name, plain.get(kind) or record_type(kind)) for name, kind in kinds])
+
+    def field_type(annotation: Any, value: Any) -> Any:
+        return value.dtype if annotation is Kind else plain.get(annotation) or record_type(value)
+
+    annotations = type(fields).__annotations__.items()
+    layout = [(name, field_type(kind, getattr(fields, name))) for name, kind in annotations]
+    return np.dtype(layout, align=True)

@@ -20,7 +20,7 @@ BFLOAT = np.uint16(0)
 WORD = np.int32(0)
 BYTE = np.int8(0)
 INDEX = np.int64(0)
-I32, I64 = ir.IntType(32), ir.IntType(64)
+I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 # Kernels allocate nothing, so they need no reference counts, which would be contended atomics.
 OPTIONS = {"error_model": "numpy", "_nrt": False}
@@ -43,6 +43,12 @@ def pointer(_: Any, address: Any, kind: Any) -> Any:
         return convert(arguments[0], context.get_value_type(result))
 
     return result(address, kind), emit
+
+
+@intrinsic
+def is_byte(_: Any, kind: Any) -> Any:
+    """It is known when compiling, so a branch on it costs nothing."""
+    return types.boolean(kind), lambda *_: ir.IntType(1)(kind == types.int8)
 
 
 @intrinsic

@@ -37,9 +37,10 @@ from runtime.cpu.kernels import (
     rotate,
     select,
 )
-from runtime.cpu.machine import BFLOAT, FLOAT
+from runtime.cpu.machine import BFLOAT, BYTE, FLOAT
 from runtime.cpu.packed_product import INPUT_BYTES, product_address, unpacking_address
 from runtime.cpu.packing import pack
+from runtime.cpu.pages import Pages
 from runtime.cpu.program import Program, Workers
 from runtime.cpu.strips import BANDS, byte_values
 from runtime.cpu.target import PAIRED_OPERANDS, PANEL, TASK_COLUMNS
@@ -49,7 +50,7 @@ from runtime.operations import HeadNorms, Matrix, Operations, Precision, Runner
 from runtime.weights.lazy import Lazy
 from runtime.weights.packed import STRIP, Layout
 
-KINDS = {torch.float32: FLOAT, torch.bfloat16: BFLOAT}
+KINDS = {torch.float32: FLOAT, torch.bfloat16: BFLOAT, torch.int8: BYTE}
 NO_WINDOW = 1 << 40
 
 
@@ -86,6 +87,12 @@ class CpuOperations(Operations):
             ),
         ]
         self._workers = Workers(threads, self._arena, max(rooms))
+        partials = max(
+            attend.partials_size(heads.queries, self._stored_values(heads))
+            for heads in geometry.attention
+        )
+        self._partials = self._arena.zeros(partials, dtype=torch.float32)
+        self._finished = self._arena.zeros(attend.ENOUGH_TASKS * threads, dtype=torch.int64)
         self.begin(flatten([Span([0], 0, [0], 0)]))
 
     def _stored_values(self, heads: Heads) -> int:
@@ -306,6 +313,7 @@ class CpuOperations(Operations):
             norms=norms.weights.data_ptr() if norms else 0,
             norm_count=len(norms.weights) if norms else 0,
             epsilon=norms.epsilon if norms else 0,
+            hadamard_size=self._hadamard_size(heads),
         )
         return out
 
@@ -320,6 +328,8 @@ class CpuOperations(Operations):
             window=heads.window or NO_WINDOW,
             scale=heads.scale,
             softcap=heads.softcap,
+            partials=self._partials.data_ptr(),
+            finished=self._finished.data_ptr(),
         )
         return out
 
@@ -439,16 +449,18 @@ class CpuOperations(Operations):
         """A new buffer with the same rows."""
         return self._buffers.take(writer, width or x.width, dtype, x.outputs_only, x.fanout)
 
-    def _pages(self, heads: Heads) -> rotate.Pages:
-        return rotate.Pages(
+    def _pages(self, heads: Heads) -> Pages:
+        return Pages(
             address=self.cache[:, self.layout[heads].start :].data_ptr(),
             page_stride=self.layout.elements,
+            head_stride=self._head_elements(heads),
             table=self.layout[heads].table,
             kv_heads=heads.kv,
             group=heads.group,
             size=heads.size,
             value_size=heads.value_size,
             padded_values=self._stored_values(heads),
+            kind=KINDS[self.precision.cache_dtype],
         )
 
     def _ring(self, owner: Convolution | Recurrence) -> remember.Ring:

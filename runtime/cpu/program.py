@@ -35,7 +35,7 @@ SPINS_BEFORE_YIELDING = 20_000
 
 
 @cache
-def _entry_point(kernel: ModuleType, context_type: Any) -> Any:
+def _entry_point(kernel: ModuleType, record: np.dtype, context_type: Any) -> Any:
     """Each kernel is compiled by itself, so that a model waits only for those that it uses."""
     version = VERSION
 
@@ -65,7 +65,7 @@ def _entry_point(kernel: ModuleType, context_type: Any) -> Any:
                 yield_core()
 
     signature = types.void(
-        from_dtype(record_type(kernel.Arguments)),
+        from_dtype(record),
         context_type,
         types.int64,
         types.CPointer(types.int64),
@@ -99,8 +99,11 @@ class Program:
         """It runs with any context of the same types as this one."""
         context_type = typeof(context)
         self.work = _worker(context_type)
-        self._records = [np.array(op, record_type(kernel.Arguments)) for kernel, op in instructions]
-        entries = [_entry_point(kernel, context_type).address for kernel, _ in instructions]
+        self._records = [np.array(op, record_type(op)) for _, op in instructions]
+        entries = [
+            _entry_point(kernel, record.dtype, context_type).address
+            for (kernel, _), record in zip(instructions, self._records, strict=True)
+        ]
         self.table = np.column_stack([entries, [record.ctypes.data for record in self._records]])
 
 

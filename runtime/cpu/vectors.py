@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from runtime.cpu.machine import I32, call, kernel
+from runtime.cpu.machine import I8, I32, call, kernel
 from runtime.cpu.target import LANES
 
 Vector: TypeAlias = Any
@@ -109,9 +109,8 @@ def _store(target: Any, value_type: Any) -> Any:
     def emit(builder: Any, address: Any, value: Any) -> None:
         stored = _emit_narrow(builder, value) if target.dtype == types.uint16 else value
         if target.dtype == types.int8:
-            stored = builder.trunc(
-                builder.fptosi(value, WORDS), ir.VectorType(ir.IntType(8), LANES)
-            )
+            word, byte = (WORDS, ir.VectorType(I8, LANES)) if value_type == VECTOR else (I32, I8)
+            stored = builder.trunc(builder.fptosi(value, word), byte)
         builder.store(stored, builder.bitcast(address, stored.type.as_pointer()), align=1)
 
     return _operation(types.void, (target, value_type), emit)
@@ -147,6 +146,11 @@ def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
 @intrinsic
 def maximum(_: Any, a: Any, b: Any) -> Any:
     return _operation(VECTOR, (a, b), _emit_maximum)
+
+
+@kernel
+def magnitude(x: Vector) -> Vector:
+    return maximum(x, splat(0.0) - x)
 
 
 @intrinsic

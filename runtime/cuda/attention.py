@@ -15,6 +15,8 @@ LOWEST = tl.constexpr(-1e30)
 def attend(
     queries: tl.tensor,
     cache: tl.tensor,
+    key_scales: tl.tensor,  # Only an int8 cache has scales.
+    value_scales: tl.tensor,
     out: tl.tensor,
     means: tl.tensor,  # [parts, heads, VALUE_SIZE]
     log_totals: tl.tensor,  # [parts, heads]
@@ -29,6 +31,7 @@ def attend(
     SOFTCAP: tl.constexpr,
     WINDOW: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
+    SCALE_STRIDE: tl.constexpr,
     PAGE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -77,7 +80,9 @@ def attend(
                 key_offset = page * PAGE_STRIDE + token * SIZE
                 value_offset = page * PAGE_STRIDE + token * VALUE_SIZE
                 keys = tl.load(cache + key_offset[:, None] + at, at < SIZE, 0)
-                scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
+                scores = tl.dot(q, tl.trans(keys.to(q.dtype)), input_precision="ieee")
+                if key_scales is not None:
+                    scores *= tl.load(key_scales + page * SCALE_STRIDE + token)[None, :]
                 if SOFTCAP > 0:
                     scores = SOFTCAP / SCALE * (2 * tl.sigmoid(2 * SCALE / SOFTCAP * scores) - 1)
                 if masked:
@@ -90,6 +95,10 @@ def attend(
                 decay = tl.exp2(top - new_top)
                 stored = cache + value_offset[:, None] + column + KV_HEADS * PAGE * SIZE
                 values = tl.load(stored, is_value, 0)
+                if value_scales is not None:
+                    # In float16, a weight times a scale could underflow, so the values are scaled.
+                    scales = tl.load(value_scales + page * SCALE_STRIDE + token)
+                    values = (values.to(tl.float32) * scales[:, None]).to(q.dtype)
                 sums = tl.dot(
                     weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee"
                 )

@@ -13,6 +13,7 @@ from runtime.cuda.blocks import FEW_ROWS, Blocks, Tuning, block_for
 from runtime.cuda.graphs import Graphs
 from runtime.cuda.packing import Shape, pack, sections
 from runtime.geometry import IDENTITY, Activation, Convolution, Geometry, Heads, Recurrence, Routing
+from runtime.int8_cache import SCALE_BYTES
 from runtime.operations import HeadNorms, Matrix, Precision, Runner
 from runtime.reference import DeviceBatch, TorchOperations
 
@@ -175,7 +176,6 @@ class CudaOperations(TorchOperations):
             values=values,
             common_key=common_key,
             out=out,
-            cache=self._first_page(heads),
             slots=self.rows.slots[self.layout[heads].table],
             cosines=cos,
             sines=sin,
@@ -187,8 +187,6 @@ class CudaOperations(TorchOperations):
             VALUE_STRIDE=values.stride(0),
             COMMON_STRIDE=common_key.stride(0),
             ANGLE_STRIDE=cos.stride(0),
-            PAGE_STRIDE=self.layout.elements,
-            PAGE=PAGE_SIZE,
             HEADS=heads.queries,
             KV_HEADS=heads.kv,
             SIZE=heads.size,
@@ -196,8 +194,10 @@ class CudaOperations(TorchOperations):
             COMMON=common,
             PAIRS=cos.shape[1] if heads.rope else 0,
             NORMS=len(norms.weights) if norms else 0,
+            HADAMARD_STAGES=self._hadamard_size(heads).bit_length() - 1,
             HEAD_BLOCK=block,
             SIZE_BLOCK=block_for(heads.size),
+            **self._paging(heads),
         )
         return out
 
@@ -218,7 +218,6 @@ class CudaOperations(TorchOperations):
             attention.attend,
             (heads.kv, self._tuning.tiles + min(rows, 3 * self._tuning.tiles)),
             queries=queries,
-            cache=self._first_page(heads),
             positions=own.positions,
             work=own.work,
             sinks=sinks,
@@ -228,8 +227,6 @@ class CudaOperations(TorchOperations):
             SCALE=heads.scale,
             SOFTCAP=heads.softcap,
             WINDOW=heads.window or 0,
-            PAGE_STRIDE=self.layout.elements,
-            PAGE=PAGE_SIZE,
             KV_HEADS=heads.kv,
             GROUP=heads.group,
             SIZE=heads.size,
@@ -238,6 +235,7 @@ class CudaOperations(TorchOperations):
             SIZE_BLOCK=block_for(heads.size),
             num_warps=blocks.warps,
             num_stages=blocks.stages,
+            **self._paging(heads),
             **shared,
         )
         part_block, head_block = (32, 1) if rows <= FEW_ROWS else (4, 8)
@@ -373,8 +371,17 @@ class CudaOperations(TorchOperations):
         )
         return out[:, skipped:]
 
-    def _first_page(self, heads: Heads) -> Tensor:
-        return self.cache[0, self.layout[heads].start :]
+    def _paging(self, heads: Heads) -> dict[str, Any]:
+        """Each tensor starts in page 0."""
+        keys, values = self._pages(heads)
+        return {
+            "cache": keys.elements,
+            "key_scales": keys.scales,
+            "value_scales": values.scales,
+            "PAGE_STRIDE": self.layout.elements,
+            "SCALE_STRIDE": self.layout.elements // SCALE_BYTES,
+            "PAGE": PAGE_SIZE,
+        }
 
     def _ring(self, owner: Convolution | Recurrence) -> dict[str, Any]:
         return {

@@ -3,6 +3,11 @@
 import triton
 import triton.language as tl
 
+from runtime import int8_cache
+
+LARGEST_CODE = tl.constexpr(int8_cache.LARGEST_CODE)
+SMALLEST_MAGNITUDE = tl.constexpr(int8_cache.SMALLEST_MAGNITUDE)
+
 
 @triton.jit
 def _read(
@@ -53,6 +58,25 @@ def _prepare(
 
 
 @triton.jit
+def _hadamard(x: tl.tensor, at: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
+    """See `int8_cache.hadamard`."""
+    for stage in tl.static_range(STAGES):
+        partners = tl.gather(x, tl.broadcast_to(at ^ (1 << stage), x.shape), 1)
+        x = partners + tl.where((at & (1 << stage)) == 0, x, -x)
+    return x * 0.5 ** (STAGES / 2)
+
+
+@triton.jit
+def _encode(x: tl.tensor, scales: tl.tensor, is_real: tl.tensor) -> tl.tensor:
+    """Stores each head's scale, and returns its codes. See `int8_cache.encode`."""
+    # A maximum loses a NaN, so elements times zero are summed too: that is 0 if all are finite.
+    magnitude = tl.maximum(tl.max(tl.abs(x), 1), SMALLEST_MAGNITUDE) + tl.sum(x * 0, 1)
+    scale = magnitude[:, None] / LARGEST_CODE
+    tl.store(scales, scale, is_real)
+    return tl.floor(x / scale + 0.5).to(tl.int8)
+
+
+@triton.jit
 def rotate_and_store(
     queries: tl.tensor,
     keys: tl.tensor,  # If there are none, the grid must have no programs for them.
@@ -60,6 +84,8 @@ def rotate_and_store(
     common_key: tl.tensor,
     out: tl.tensor,
     cache: tl.tensor,
+    key_scales: tl.tensor,  # Only an int8 cache has scales.
+    value_scales: tl.tensor,
     slots: tl.tensor,
     cosines: tl.tensor,
     sines: tl.tensor,
@@ -72,6 +98,7 @@ def rotate_and_store(
     COMMON_STRIDE: tl.constexpr,
     ANGLE_STRIDE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
+    SCALE_STRIDE: tl.constexpr,
     PAGE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -80,6 +107,7 @@ def rotate_and_store(
     COMMON: tl.constexpr,
     PAIRS: tl.constexpr,
     NORMS: tl.constexpr,  # how many of queries, keys and values have one
+    HADAMARD_STAGES: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     SIZE_BLOCK: tl.constexpr,
 ) -> None:
@@ -105,6 +133,7 @@ def rotate_and_store(
             NORMED=NORMS > 0,
             PAIRS=PAIRS,
         )
+        query = _hadamard(query, at, HADAMARD_STAGES)
         if query_scales is not None:
             query *= tl.load(query_scales + row)
         tl.store(out + (row * HEADS + head) * SIZE + at, query, is_query)
@@ -128,7 +157,7 @@ def rotate_and_store(
             NORMED=NORMS > 1,
             PAIRS=PAIRS,
         )
-        tl.store(page + token * SIZE + at, key, is_key)
+        key = _hadamard(key, at, HADAMARD_STAGES)
         value = _prepare(
             values + row * VALUE_STRIDE,
             common_key,
@@ -144,4 +173,9 @@ def rotate_and_store(
             NORMED=NORMS > 2,
             PAIRS=0,
         )
+        if key_scales is not None:
+            scale_offset = slot // PAGE * SCALE_STRIDE + token
+            key = _encode(key, key_scales + scale_offset, is_real)
+            value = _encode(value, value_scales + scale_offset, is_real)
+        tl.store(page + token * SIZE + at, key, is_key)
         tl.store(page + KV_HEADS * PAGE * SIZE + token * VALUE_SIZE + at, value, is_value)

@@ -15,6 +15,7 @@ from runtime.config import max_length
 from runtime.errors import LoadError, one_line, refusal
 from runtime.formulas import attention
 from runtime.geometry import Geometry, Heads, Routing
+from runtime.int8_cache import LARGEST_CODE
 from runtime.network import SAMPLE_ROWS, Network
 from runtime.operations import Operations, Precision
 from runtime.options import ModelOptions
@@ -50,10 +51,10 @@ class StockNetwork(Network):
         self._states: dict[int, Any] = {}  # transformers' own caches, by slot
         self._recurrent = False
         self._probe = torch.arange(3, 3 + PROBE_TOKENS, device=device) % self._config.vocab_size
-        survey = hook.Survey(max_length(config))
+        survey, int8_cache = hook.Survey(max_length(config)), options.kv_cache_dtype == "int8"
         try:
             self._expected = self._unbatched()
-            self._noise = self._rounding_noise()
+            self._noise = self._rounding_noise(1 / LARGEST_CODE if int8_cache else 0)
             self._model.set_attn_implementation(hook.NAME)
             hook.current.set(survey)
             self._model(self._probe[None, :2], use_cache=False, logits_to_keep=self._probe[:0])
@@ -75,6 +76,8 @@ class StockNetwork(Network):
                 self._recurrent = True
         if not self.paged and not self._recurrent:
             raise refusal("its attention adds a bias by position")
+        if not self.paged and int8_cache:
+            raise LoadError("This model keeps a KV cache of its own. Leave out --kv-cache-dtype.")
 
     def packed_samples(self, precision: Precision) -> list[Lazy]:
         rows = in_memory(self._model.get_input_embeddings().weight[-SAMPLE_ROWS:])
@@ -112,7 +115,7 @@ class StockNetwork(Network):
             error = self._error(self._batched())
         except Exception as raised:
             raise refusal(f"it does not run on a flat batch ({one_line(raised)})") from raised
-        exact = ops.dtype == torch.float32 and not ops.precision.rounding
+        exact = ops.precision.cache_dtype == torch.float32 and not ops.precision.rounding
         if not error < (1e-3 if exact else max(5e-2, min(NOISE_MARGIN * self._noise, 0.25))):
             raise refusal(f"batched and chunked, its logits are {error:.1%} off transformers' own")
 
@@ -130,14 +133,14 @@ class StockNetwork(Network):
         logits: Tensor = self._model(self._probe[None], use_cache=False).logits[0]
         return logits.float()
 
-    def _rounding_noise(self) -> float:
-        """How far the logits move if the embeddings are rounded another way. Deep models, and
-        those that choose experts, move more than others.
+    def _rounding_noise(self, least: float) -> float:
+        """How far the logits move if the embeddings are rounded another way, by at least this
+        share. Deep models, and those that choose experts, move more than others.
         """
 
         def nudge(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
             signs = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).sign()
-            return output + output * signs.to(output) * torch.finfo(output.dtype).eps
+            return output + output * signs.to(output) * max(torch.finfo(output.dtype).eps, least)
 
         with self._model.get_input_embeddings().register_forward_hook(nudge):
             return self._error(self._unbatched())

@@ -22,6 +22,7 @@ def check(
     dtype: flags.Dtype = "auto",
     max_model_len: flags.MaxModelLen = None,
     kv_cache_memory: flags.KvCacheMemory = None,
+    kv_cache_dtype: flags.KvCacheDtype = "auto",
     quantize: flags.Quantize = None,
     trust_remote_code: flags.TrustRemoteCode = False,
 ) -> None:
@@ -49,6 +50,7 @@ def check(
                 quantize=quantize,
                 remote_code=trust_remote_code,
                 gguf=checkpoint.gguf,
+                kv_cache_dtype=kv_cache_dtype,
             )
             engine.begin(Check(options))
             tool_format, text_problem = _check_text(checkpoint, trust_remote_code)
@@ -87,7 +89,7 @@ def _describe(model: str, report: "Report", tool_format: str | None) -> str:
     weights = f"{describe_size(report.weight_bytes)}, {report.format}"
     if report.quantize:
         weights += f", with --quantize {report.quantize}"
-    cache = f"{describe_size(report.token_bytes)} for each token"
+    cache = f"{report.kv_cache_dtype}, {describe_size(report.token_bytes)} for each token"
     if report.window_bytes:
         windows = describe_size(report.window_bytes)
         cache += f" of {report.sized_for:,}, with the {windows} that sliding windows take"

@@ -31,6 +31,14 @@ def _tokens(text: str) -> int:
     return count
 
 
+def _kv_cache_dtype(text: str) -> str:
+    if text.startswith("fp8"):
+        raise typer.BadParameter("there is no fp8 cache; give int8, which also halves it")
+    if text not in ("auto", "int8"):
+        raise typer.BadParameter("give int8, or auto to follow --dtype")
+    return text
+
+
 Model = Annotated[
     str,
     typer.Argument(
@@ -51,6 +59,10 @@ MaxModelLen = Annotated[
 KvCacheMemory = Annotated[
     int | None,
     flag("KV_CACHE_MEMORY", "Such as 4G; else from free memory.", parser=size, metavar="SIZE"),
+]
+KvCacheDtype = Annotated[
+    str,
+    flag("KV_CACHE_DTYPE", "int8 halves the cache.", parser=_kv_cache_dtype, metavar="[auto|int8]"),
 ]
 Quantize = Annotated[
     Literal["int8", "int4"] | None, flag("QUANTIZE", "Round the weights as they load.")

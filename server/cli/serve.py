@@ -30,6 +30,7 @@ def serve(
     dtype: flags.Dtype = "auto",
     max_model_len: flags.MaxModelLen = None,
     kv_cache_memory: flags.KvCacheMemory = None,
+    kv_cache_dtype: flags.KvCacheDtype = "auto",
     host_cache_memory: Annotated[
         int | None,
         flag(
@@ -154,6 +155,7 @@ def serve(
                 trust_remote_code,
                 random_weights,
                 checkpoint.gguf,
+                kv_cache_dtype=kv_cache_dtype,
             )
             engine.begin(Load(options, drafts, settings.json_logs, tiers))
             # Imported only now, while the engine is importing torch on another core.

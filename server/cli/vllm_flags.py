@@ -21,6 +21,7 @@ HINTS = {
     "--model": "give the model with no flag, as in `reins serve MODEL`",
     "--gpu-memory-utilization": "the cache takes 90% of what is free; use --kv-cache-memory",
     "--quantization": "the checkpoint's is found by itself; to round at load, use --quantize",
+    "--calculate-kv-scales": "leave it out; --kv-cache-dtype int8 finds each token's own scales",
     "--speculative-config": "leave it out; drafts are on by default",
     "--enforce-eager": "leave it out; a model that cannot use CUDA graphs runs without them",
     "--guided-decoding-backend": "leave it out; there is one backend",

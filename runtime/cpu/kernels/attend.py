@@ -1,35 +1,28 @@
-"""Paged attention, over the layout that `rotate` describes."""
+"""Paged attention. A task is one kv head for some neighbouring rows. If that makes too few tasks,
+each takes only one segment of the keys, and the last to finish merges their results.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from runtime.batch import PAGE_SIZE
-from runtime.cpu.activations import tanh
+from runtime.cpu.attention_block import BLOCK, BLOCK_SCRATCH, SCORE_STRIDE, attend_block
 from runtime.cpu.instructions import Address, Context
-from runtime.cpu.kernels.rotate import Pages, head_cache
-from runtime.cpu.machine import FLOAT, Pointer, kernel, pointer
-from runtime.cpu.target import LANES, PANEL, TILE_ROWS
-from runtime.cpu.tiles import Grid, multiply, steps_per_lane
-from runtime.cpu.vectors import (
-    LOG2_E,
-    exp2,
-    lane_maximum,
-    lane_sum,
-    load,
-    maximum,
-    splat,
-    store,
-    store_one,
-)
+from runtime.cpu.machine import FLOAT, INDEX, Pointer, atomic_add, kernel, pointer
+from runtime.cpu.pages import Pages
+from runtime.cpu.softmax import STATE_EXTRA, TOP, TOTAL, clear_state, merge_state
+from runtime.cpu.target import TILE_ROWS
+from runtime.cpu.tiles import Grid
+from runtime.cpu.vectors import LOG2_E, store_one
 from runtime.cpu.views import View
 
-# Softmax is updated once a block. Blocks lie at fixed positions, so a row's result is the same
-# however its sequence was cut into steps, and whatever else is in the batch.
-BLOCK = 8 * PAGE_SIZE
-SCORE_STRIDE = BLOCK + 16  # not a power of two, which would map every row to one cache set
+# Each segment has a softmax of its own, and they are merged in order even if one task takes them
+# all. Like blocks they lie at fixed positions, so splitting changes no bit of the result.
+SEGMENT = 4 * BLOCK
 TASK_QUERIES = 4 * TILE_ROWS
-LOWEST = np.float32(-1e30)
+ENOUGH_TASKS = 4  # for each thread; with so many, the keys are not split
+MOST_PARTIALS = 1024  # rows times segments
 
 
 class Arguments(NamedTuple):
@@ -40,133 +33,59 @@ class Arguments(NamedTuple):
     window: int
     scale: float
     softcap: float
+    partials: Address  # the states of every task, while the keys are split
+    finished: Address  # how many of its segments each task of rows has done; zeros between uses
+
+
+class Split(NamedTuple):
+    """How the work of one kv head is cut into tasks."""
+
+    rows: int  # in each task
+    row_tasks: int
+    key_tasks: int  # 1, or one for each segment
+    first_segment: int
 
 
 def scratch_size(group: int, padded_head: int) -> int:
-    return max(TASK_QUERIES, group) * (SCORE_STRIDE + padded_head + LANES)
+    states = 2 * (padded_head + STATE_EXTRA)
+    return max(TASK_QUERIES, group) * (SCORE_STRIDE + states) + BLOCK_SCRATCH
+
+
+def partials_size(queries: int, padded_head: int) -> int:
+    return MOST_PARTIALS * queries * (padded_head + STATE_EXTRA)
 
 
 @kernel
-def _task_rows(op: Arguments, context: Context) -> int:
-    """As many rows as fill a task, but few enough that every thread has work."""
-    parts = -(-2 * context.threads // op.pages.kv_heads)
-    return int(max(1, min(TASK_QUERIES // op.pages.group, -(-context.rows // parts))))
+def _segments_seen(op: Arguments, positions: np.ndarray, first: int, last: int) -> tuple[int, int]:
+    """The first that any of these rows attends to, and the one after the last."""
+    lowest = highest = positions[first]
+    for row in range(first, last):
+        lowest, highest = min(lowest, positions[row]), max(highest, positions[row])
+    return max(lowest + 1 - op.window, 0) // SEGMENT, highest // SEGMENT + 1
+
+
+@kernel
+def _split(op: Arguments, positions: np.ndarray, rows: int, threads: int) -> Split:
+    height = max(1, TASK_QUERIES // op.pages.group)
+    row_tasks = -(-rows // height)
+    if 0 < op.pages.kv_heads * row_tasks < ENOUGH_TASKS * threads:
+        first, end = _segments_seen(op, positions, 0, rows)
+        if end - first > 1 and rows * (end - first) <= MOST_PARTIALS:
+            return Split(height, row_tasks, end - first, first)
+    # Otherwise tasks get few enough rows that every thread has work.
+    parts = -(-2 * threads // op.pages.kv_heads)
+    height = max(1, min(height, -(-rows // parts)))
+    return Split(height, -(-rows // height), 1, 0)
 
 
 @kernel
 def count_tasks(op: Arguments, context: Context) -> int:
-    return int(op.pages.kv_heads * -(-context.rows // _task_rows(op, context)))
+    split = _split(op, context.batch.positions, context.rows, context.threads)
+    return int(op.pages.kv_heads * split.row_tasks * split.key_tasks)
 
 
 @kernel
-def _update_online_softmax(
-    op: Arguments, scores: Pointer, weights: Pointer, count: int, state: Pointer
-) -> None:
-    """One query's online softmax. `state` is its sums of values, its top score and its total."""
-    width, scale = op.pages.padded_values, np.float32(op.scale * LOG2_E)
-    tops = splat(state[width])
-    for at in range(0, count, PANEL):
-        tops = maximum(tops, maximum(load(scores + at), load(scores + (at + LANES))))
-    top = lane_maximum(tops)
-    totals = splat(0.0)
-    for at in range(0, count, LANES):
-        weight = exp2((load(scores + at) - splat(top)) * splat(scale))
-        store(weights + at, weight)
-        totals = totals + weight
-    if top > state[width]:
-        decay = exp2(splat((state[width] - top) * scale))
-        for at in range(0, width, LANES):
-            store(state + at, load(state + at) * decay)
-        state[width] = top
-        state[width + 1] *= lane_maximum(decay)
-    state[width + 1] += lane_sum(totals)
-
-
-@kernel
-def _restrict(op: Arguments, scores: Pointer, count: int, end: int) -> None:
-    """Caps one query's scores, and hides the keys from `end` on and those before its window."""
-    if op.softcap:
-        cap = splat(op.softcap / op.scale)
-        for at in range(0, count, LANES):
-            store(scores + at, tanh(load(scores + at) / cap) * cap)
-    for hidden in range(min(end - op.window, count)):
-        scores[hidden] = -np.inf
-    for hidden in range(end, count):
-        scores[hidden] = -np.inf
-
-
-@kernel
-def _head_cache(op: Arguments, context: Context, span: int, index: int, head: int) -> Pointer:
-    """A page that is only fetched ahead may lie outside the span's table. The nearest will do."""
-    batch = context.batch
-    if op.pages.table:
-        row = min(max(index - batch.first_windows[span], 0), batch.window_tables.shape[1] - 1)
-        page = batch.window_tables[span, row, op.pages.table - 1]
-    else:
-        page = batch.page_tables[span, min(index, batch.page_tables.shape[1] - 1)]
-    return head_cache(op.pages, context, page, head)
-
-
-@kernel
-def _attend_block(
-    op: Arguments,
-    context: Context,
-    head: int,
-    rows: tuple[int, int],
-    block: int,
-    states: Grid,
-    scratch: Pointer,
-) -> None:
-    """Adds one block of keys to the states of rows that all read the same pages in it."""
-    batch, size, group = context.batch, op.pages.size, op.pages.group
-    first, last = rows
-    count = (last - first) * group
-    # The earliest row's window reaches back the furthest. Pages before it may have been freed.
-    earliest = first
-    for row in range(first, last):
-        if batch.positions[row] < batch.positions[earliest]:
-            earliest = row
-    span = batch.spans[earliest]
-    passed = max(batch.positions[earliest] + 1 - op.window - block, 0) // PAGE_SIZE
-    length = min(BLOCK, batch.positions[last - 1] + 1 - block)
-    pages, first_page = -(-length // PAGE_SIZE), block // PAGE_SIZE
-    queries = pointer(op.queries, context.operand) + (head * context.rows + first) * group * size
-    weights = pointer(scratch, context.operand)  # each row takes the place of its scores
-    stride = SCORE_STRIDE * steps_per_lane(context.operand)
-    for page in range(passed, pages):
-        keys = _head_cache(op, context, span, first_page + page, head)
-        scores, panels = Grid(scratch + page * PAGE_SIZE, SCORE_STRIDE), Grid(keys, PANEL * size)
-        values = keys + PAGE_SIZE * size
-        multiply(
-            Grid(queries, size), count, panels, PAGE_SIZE // PANEL, size, scores, False, values
-        )
-    for query in range(count):
-        own, end = query * SCORE_STRIDE, batch.positions[first + query // group] + 1 - block
-        _restrict(op, scratch + own, pages * PAGE_SIZE, end)
-        state = states.start + query * states.stride
-        _update_online_softmax(
-            op, scratch + own, weights + query * stride, pages * PAGE_SIZE, state
-        )
-    # Fetch the keys that come next: this sequence's next block, or else the next sequence's first.
-    next_span, next_page = span, first_page + BLOCK // PAGE_SIZE
-    if batch.positions[last - 1] < block + BLOCK and last < context.rows:
-        next_span, next_page = batch.spans[last], 0
-    for page in range(passed, pages):
-        values = _head_cache(op, context, span, first_page + page, head) + PAGE_SIZE * size
-        depth = min(PAGE_SIZE, (length - page * PAGE_SIZE + 1) // 2 * 2)
-        left, right = (
-            Grid(weights + page * PAGE_SIZE, stride),
-            Grid(values, PANEL * PAGE_SIZE),
-        )
-        following = _head_cache(op, context, next_span, next_page + page, head)
-        multiply(
-            left, count, right, op.pages.padded_values // PANEL, depth, states, True, following
-        )
-
-
-@kernel
-def _reads_block(op: Arguments, context: Context, row: int, block: int) -> bool:
-    position = context.batch.positions[row]
+def _reads_block(op: Arguments, position: int, block: int) -> bool:
     return bool(block <= position < block + BLOCK - 1 + op.window)
 
 
@@ -183,42 +102,92 @@ def _same_pages(context: Context, row: int, block: int) -> bool:
 
 
 @kernel
-def run_task(op: Arguments, context: Context, task: int, scratch: Pointer) -> None:
-    """One kv head, for some neighbouring rows."""
-    size, width, group = op.pages.value_size, op.pages.padded_values, op.pages.group
-    head, part = divmod(task, count_tasks(op, context) // op.pages.kv_heads)
-    first = part * _task_rows(op, context)
-    last = min(first + _task_rows(op, context), context.rows)
-    count = (last - first) * group
-    states = Grid(scratch + count * SCORE_STRIDE, width + LANES)
-    for query in range(count):
-        state = states.start + query * states.stride
-        for at in range(width):
-            state[at] = 0
-        state[width], state[width + 1] = LOWEST, 0
-        if op.sinks:  # a sink is a first key whose value is zero
-            sink = pointer(op.sinks, FLOAT)[head * group + query % group]
-            state[width], state[width + 1] = sink / op.scale, 1
-    longest = 0
-    for row in range(first, last):
-        longest = max(longest, context.batch.positions[row] + 1)
-    for block in range(0, longest, BLOCK):
+def _attend_segment(
+    op: Arguments,
+    context: Context,
+    head: int,
+    rows: tuple[int, int],
+    segment: int,
+    states: Grid,
+    scratch: Pointer,
+) -> None:
+    """Leaves in `states` the softmax of this segment's keys alone."""
+    (first, last), group, positions = rows, op.pages.group, context.batch.positions
+    for query in range((last - first) * group):
+        clear_state(states.start + query * states.stride, op.pages.padded_values)
+    for block in range(segment * SEGMENT, (segment + 1) * SEGMENT, BLOCK):
         row = first
         while row < last:
             end = row + 1
-            if _reads_block(op, context, row, block):
+            if _reads_block(op, positions[row], block):
                 while (
                     end < last
-                    and _reads_block(op, context, end, block)
+                    and _reads_block(op, positions[end], block)
                     and _same_pages(context, end, block)
                 ):
                     end += 1
                 own = Grid(states.start + (row - first) * group * states.stride, states.stride)
-                _attend_block(op, context, head, (row, end), block, own, scratch)
+                attend_block(op, context, head, (row, end), block, own, scratch)
             row = end
+
+
+@kernel
+def _begin(op: Arguments, head: int, count: int, totals: Grid) -> None:
+    width, group = op.pages.padded_values, op.pages.group
     for query in range(count):
-        state = states.start + query * states.stride
-        offset = (first + query // group) * op.target.stride + (head * group + query % group) * size
-        target, share = pointer(op.target.address, context.operand) + offset, 1 / state[width + 1]
+        state = totals.start + query * totals.stride
+        clear_state(state, width)
+        if op.sinks:  # a sink is a first key whose value is zero
+            sink = pointer(op.sinks, FLOAT)[head * group + query % group]
+            state[width + TOP], state[width + TOTAL] = sink / op.scale, 1
+
+
+@kernel
+def _merge(op: Arguments, count: int, totals: Grid, states: Grid) -> None:
+    width, scale = op.pages.padded_values, np.float32(op.scale * LOG2_E)
+    for query in range(count):
+        other = states.start + query * states.stride
+        merge_state(totals.start + query * totals.stride, width, other, scale)
+
+
+@kernel
+def _finish(op: Arguments, count: int, totals: Grid, target: Pointer) -> None:
+    """`target` is the place of the first row's first query."""
+    size, group = op.pages.value_size, op.pages.group
+    for query in range(count):
+        state = totals.start + query * totals.stride
+        own = target + (query // group * op.target.stride + query % group * size)
+        share = np.float32(1 / state[op.pages.padded_values + TOTAL])
         for at in range(size):
-            store_one(target + at, state[at] * np.float32(share))
+            store_one(own + at, state[at] * share)
+
+
+@kernel
+def run_task(op: Arguments, context: Context, task: int, scratch: Pointer) -> None:
+    positions, group = context.batch.positions, op.pages.group
+    split = _split(op, positions, context.rows, context.threads)
+    row_task, key_task = divmod(task, split.key_tasks)
+    head, part = divmod(row_task, split.row_tasks)
+    first = part * split.rows
+    last = min(first + split.rows, context.rows)
+    count, stride = (last - first) * group, op.pages.padded_values + STATE_EXTRA
+    totals, states = Grid(scratch, stride), Grid(scratch + count * stride, stride)
+    rest = scratch + 2 * count * stride
+    _begin(op, head, count, totals)
+    if split.key_tasks == 1:
+        for segment in range(*_segments_seen(op, positions, first, last)):
+            _attend_segment(op, context, head, (first, last), segment, states, rest)
+            _merge(op, count, totals, states)
+    else:
+        earlier = (head * context.rows + first) * group * split.key_tasks
+        partials = pointer(op.partials, FLOAT) + earlier * stride
+        own = Grid(partials + key_task * count * stride, stride)
+        _attend_segment(op, context, head, (first, last), split.first_segment + key_task, own, rest)
+        finished = pointer(op.finished, INDEX) + row_task
+        if atomic_add(finished, 1) + 1 < split.key_tasks:
+            return
+        finished[0] = 0
+        for index in range(split.key_tasks):
+            _merge(op, count, totals, Grid(partials + index * count * stride, stride))
+    offset = first * op.target.stride + head * group * op.pages.value_size
+    _finish(op, count, totals, pointer(op.target.address, context.operand) + offset)

@@ -8,15 +8,14 @@ from runtime.cpu.kernels.group import active_experts, expert_rows
 from runtime.cpu.machine import FLOAT, Pointer, address_of, call_address, kernel, pointer
 from runtime.cpu.packed_product import INPUT_BYTES, ROW_SCALE
 from runtime.cpu.strips import BANDS
-from runtime.cpu.target import LANES, PANEL, TASK_COLUMNS, TASK_PANELS, TILE_ROWS
-from runtime.cpu.tiles import Grid, multiply
+from runtime.cpu.target import LANES, PANEL, TASK_COLUMNS, TASK_PANELS
+from runtime.cpu.tiles import WIDE_ROWS, Grid, multiply, quarters
 from runtime.cpu.vectors import Vector, load, splat, store
 from runtime.cpu.views import View, count_rows, floats, write
 from runtime.geometry import Activation
 from runtime.weights.packed import STRIP
 
 FEW_ROWS = 144
-PREFETCH_DISTANCE = 2048  # elements; a task ahead was up to a fifth slower
 PACKED_ROWS = 4096 // TASK_COLUMNS  # at a time, so that their sums stay in the first cache
 
 
@@ -63,15 +62,15 @@ def _multiply(
     size = PANEL * op.depth
     lefts, following = Grid(left, op.source.stride), weights + ahead * op.depth
     # Many rows are bound by arithmetic, and reuse each tile of the left side for all the panels.
-    # Few are bound by memory, which is fastest when it is read as one ascending stream.
-    together = TASK_PANELS if rows > FEW_ROWS else 1
+    # So few that one panel's sums would wait for each other also take all the panels at once.
+    together = TASK_PANELS if rows > FEW_ROWS or rows <= WIDE_ROWS else 1
     for panel in range(0, TASK_PANELS, together):
         right = Grid(weights + panel * size, size)
         wanted = following if panel + together == TASK_PANELS else right.start + size
-        if rows <= TILE_ROWS:
-            wanted = right.start + PREFETCH_DISTANCE
         own = Grid(out.start + panel * PANEL, out.stride)
-        multiply(lefts, rows, right, together, op.depth, own, add, wanted)
+        multiply(
+            lefts, rows, right, together, op.depth, own, add, quarters(wanted, together * size)
+        )
 
 
 @kernel

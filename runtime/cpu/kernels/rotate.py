@@ -1,8 +1,7 @@
 """Rotates queries and keys, and lays them and the values out for attention.
 
-One head's part of a page holds its keys, then its values, each as panels for `multiply`: keys
-with a column for each token, values with a column for each dimension. Queries lie as
-[kv head, row, head within the group, head size], so those that read one kv head form a matrix.
+Keys and values go where `pages` describes. Queries lie as [kv head, row, head within the group,
+head size], so those that read one kv head form a matrix.
 """
 
 from typing import NamedTuple
@@ -12,36 +11,27 @@ import numpy as np
 from runtime.batch import PAGE_SIZE
 from runtime.cpu.instructions import Address, Context
 from runtime.cpu.kernels.norm import sum_of_squares
-from runtime.cpu.machine import (
-    FLOAT,
-    Pointer,
-    kernel,
-    pointer,
-)
+from runtime.cpu.machine import FLOAT, Pointer, is_byte, kernel, pointer
+from runtime.cpu.pages import Pages, head_keys, scales_after, values_after
 from runtime.cpu.target import LANES, PANEL
 from runtime.cpu.tiles import panel_offset
 from runtime.cpu.vectors import (
+    first_lanes,
+    lane_maximum,
+    lane_sum,
     load,
+    magnitude,
+    maximum,
+    multiply_add,
+    nearest,
     splat,
     store,
     store_one,
 )
 from runtime.cpu.views import View, floats, task_for_each_row
+from runtime.int8_cache import LARGEST_CODE, SMALLEST_MAGNITUDE
 
 QUERY, KEY, VALUE = range(3)
-
-
-class Pages(NamedTuple):
-    """One layer's part of the cache."""
-
-    address: Address  # in page 0
-    page_stride: int
-    table: int  # see `paging.Place`
-    kv_heads: int
-    group: int  # queries for each kv head
-    size: int
-    value_size: int
-    padded_values: int  # to whole panels
 
 
 class Arguments(NamedTuple):
@@ -56,15 +46,10 @@ class Arguments(NamedTuple):
     norms: Address
     norm_count: int
     epsilon: float
+    hadamard_size: int
 
 
 count_tasks = task_for_each_row
-
-
-@kernel
-def head_cache(pages: Pages, context: Context, page: int, head: int) -> Pointer:
-    offset = page * pages.page_stride + head * PAGE_SIZE * (pages.size + pages.padded_values)
-    return pointer(pages.address, context.stored) + offset
 
 
 @kernel
@@ -72,6 +57,34 @@ def _copy(source: Pointer, target: Pointer, count: int) -> None:
     """It may write up to a vector more."""
     for at in range(0, count, LANES):
         store(target + at, load(source + at))
+
+
+@kernel
+def _hadamard(head: Pointer, count: int, size: int) -> None:
+    """See `int8_cache.hadamard`."""
+    for at in range(0, count, LANES):
+        store(head + at, load(head + at) * splat(1 / np.sqrt(size)))
+    distance = 1
+    while distance < size:
+        for pair in range(count // 2):
+            at = pair + (pair & -distance)  # the next index whose bit for this distance is 0
+            first, second = head[at], head[at + distance]
+            head[at], head[at + distance] = first + second, first - second
+        distance *= 2
+
+
+@kernel
+def _encode(head: Pointer, count: int) -> np.float32:
+    """Turns a head into its codes, and returns its scale. See `int8_cache.encode`."""
+    # A maximum loses a NaN, so elements times zero are summed too: that is 0 if all are finite.
+    largest, nans = splat(SMALLEST_MAGNITUDE), splat(0.0)
+    for at in range(0, count, LANES):
+        x = first_lanes(count - at, load(head + at), splat(0.0))
+        largest, nans = maximum(magnitude(x), largest), multiply_add(x, splat(0.0), nans)
+    scale = np.float32(lane_maximum(largest) + lane_sum(nans)) / np.float32(LARGEST_CODE)
+    for at in range(0, count, LANES):
+        store(head + at, nearest(load(head + at) / splat(scale)))
+    return scale
 
 
 @kernel
@@ -92,32 +105,39 @@ def _prepare(op: Arguments, context: Context, row: int, head: Pointer, role: int
         first, second = head[at], head[pairs + at]
         head[at] = first * cos[at] - second * sin[at]
         head[pairs + at] = second * cos[at] + first * sin[at]
+    if is_byte(op.pages.kind):
+        _hadamard(head, size, op.hadamard_size)
 
 
 @kernel
 def _store_key_and_value(
     op: Arguments, context: Context, row: int, head: int, scratch: Pointer
 ) -> None:
-    slots, stored = context.batch.slots[op.pages.table], context.stored
+    slots, kinds = context.batch.slots[op.pages.table], (context.operand, op.pages.kind)
     size, common = op.pages.size, op.common_key.width
     page, token = divmod(slots[row], PAGE_SIZE)
-    cache = head_cache(op.pages, context, page, head)
+    keys = head_keys(op.pages, page, head)
+    key_scales, value_scales = scales_after(op.pages, keys)
     _copy(floats(op.common_key, row), scratch, common)
     _copy(floats(op.keys, row) + head * (size - common), scratch + common, size - common)
     _prepare(op, context, row, scratch, KEY)
-    keys = cache + token // PANEL * PANEL * size
+    if is_byte(op.pages.kind):
+        key_scales[token] = _encode(scratch, size)
+    panel = keys + token // PANEL * PANEL * size
     for at in range(size):
-        store_one(keys + panel_offset(at, token % PANEL, stored), scratch[at])
+        store_one(panel + panel_offset(at, token % PANEL, *kinds), scratch[at])
 
     _copy(floats(op.values, row) + head * op.pages.value_size, scratch, op.pages.value_size)
     _prepare(op, context, row, scratch, VALUE)
+    if is_byte(op.pages.kind):
+        value_scales[token] = _encode(scratch, op.pages.value_size)
     # Values are read in pairs of tokens, and a stale partner could be NaN, which no zero cancels.
     lone = token % 2 == 0 and (row + 1 == len(slots) or slots[row + 1] != slots[row] + 1)
     for at in range(op.pages.value_size):
-        panel = cache + (PAGE_SIZE * size + at // PANEL * PANEL * PAGE_SIZE)
-        store_one(panel + panel_offset(token, at % PANEL, stored), scratch[at])
+        panel = values_after(op.pages, keys) + at // PANEL * PANEL * PAGE_SIZE
+        store_one(panel + panel_offset(token, at % PANEL, *kinds), scratch[at])
         if lone:
-            store_one(panel + panel_offset(token + 1, at % PANEL, stored), 0.0)
+            store_one(panel + panel_offset(token + 1, at % PANEL, *kinds), 0.0)
 
 
 @kernel
