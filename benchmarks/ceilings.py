@@ -55,10 +55,17 @@ def seconds(job, memory, amount):
     return statistics.median(times[1:])
 
 
-def main():
-    threads, arena, repeats = usable_cores(), Arena(), 200_000
+def bandwidth():
+    """In bytes a second."""
+    threads, arena = usable_cores(), Arena()
     memory = arena.zeros(threads, (1 << 28) // threads // 1024 * 1024, dtype=torch.float32).fill_(1)
-    print(f"bandwidth  {memory.nbytes / seconds(read, memory, memory.shape[1]) / 1e9:.1f} GB/s")
+    return memory.nbytes / seconds(read, memory, memory.shape[1])
+
+
+def main():
+    print(f"bandwidth  {bandwidth() / 1e9:.1f} GB/s")
+    threads, arena, repeats = usable_cores(), Arena(), 200_000
+    memory = arena.zeros(threads, 1 << 16, dtype=torch.float32).fill_(1)
     work = np.prod([2, threads, repeats, TILE_ROWS, PANEL, DEPTH])
     print(f"arithmetic {work / seconds(compute, memory, repeats) / 1e9:.0f} GFLOP/s")
 

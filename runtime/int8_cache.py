@@ -5,7 +5,7 @@ token's bytes depend on no other token.
 
 A trained model's keys have a few channels far larger than the rest, which would leave the others
 only a few codes. So keys are first multiplied by a Hadamard matrix, which spreads every channel
-over all of them. The matrix is orthogonal and queries are multiplied by it too, so no score changes.
+over all of them. It is orthogonal and queries are multiplied by it too, so no score changes.
 """
 
 import torch

@@ -1,5 +1,8 @@
 """Attention over one block of keys, for rows that all read the same pages in it.
 
+With an int8 cache the products are of integers, which are faster. Each query, and each
+query's weights in the block, are rounded to int16 for that, and the scales are applied outside.
+
 Throughout, `op` is the `Arguments` of the `attend` kernel.
 """
 
@@ -9,21 +12,30 @@ import numpy as np
 
 from runtime.batch import PAGE_SIZE
 from runtime.cpu.activations import tanh
+from runtime.cpu.codes import encode
 from runtime.cpu.instructions import Context
 from runtime.cpu.machine import INDEX, Pointer, address_of, is_byte, kernel, pointer, prefetch
 from runtime.cpu.pages import Pages, head_keys, page_of, scales_after, values_after
 from runtime.cpu.softmax import weigh_scores
 from runtime.cpu.target import LANES, PANEL
 from runtime.cpu.tiles import CACHE_LINE, STREAMS, Grid, Streams, multiply, quarters, steps_per_lane
-from runtime.cpu.vectors import LOG2_E, first_lanes, load, splat, store
+from runtime.cpu.vectors import LOG2_E, first_lanes, load, multiply_add, splat, store
+from runtime.int8_cache import SCALE_BYTES
 
 # Softmax is updated once a block. Blocks lie at fixed positions, so a row's result is the same
 # however its sequence was cut into steps, and whatever else is in the batch.
 BLOCK_PAGES = 8
 BLOCK = BLOCK_PAGES * PAGE_SIZE
 SCORE_STRIDE = BLOCK + 16  # not a power of two, which would map every row to one cache set
+SCALE = BLOCK  # where a query's row of scores has room for the scale of its int16 codes
+LARGEST_QUERY = 2**14 - 1  # With more, the score of a head of 1,024 could overflow 32 bits.
+LARGEST_WEIGHT = 2**15 - 1
 # Before the scores lie the scales of the block's keys and values, and two blocks' addresses.
-BLOCK_SCRATCH = 2 * BLOCK + 4 * BLOCK_PAGES
+SCORES_START = 2 * BLOCK + 4 * BLOCK_PAGES
+
+
+def block_scratch_size(queries: int, padded_head: int) -> int:
+    return SCORES_START + queries * (SCORE_STRIDE + padded_head)
 
 
 @kernel
@@ -44,13 +56,25 @@ def _ahead(pages: Pages, addresses: Pointer, page: int, end: int, start: int, si
 
 
 @kernel
-def _gather_scales(pages: Pages, addresses: Pointer, length: int, out: Pointer) -> None:
-    """The keys', and a block later the values'. Those past `length` are stale, and become 0."""
-    for at in range(0, -(-length // PAGE_SIZE) * PAGE_SIZE, LANES):
-        page, token = divmod(at, PAGE_SIZE)
+def _gather_scales(
+    pages: Pages, addresses: Pointer, passed: int, length: int, out: Pointer
+) -> None:
+    """The keys', and a block later the values'. A stale value's scale could be NaN, which no
+    weight of zero cancels, so it becomes 0.
+    """
+    for page in range(-(-length // PAGE_SIZE)):
         keys, values = scales_after(pages, pointer(addresses[page], pages.kind))
-        store(out + at, load(keys + token))
-        store(out + (BLOCK + at), first_lanes(length - at, load(values + token), splat(0.0)))
+        live = 0 if page < passed else length - page * PAGE_SIZE
+        for token in range(0, PAGE_SIZE, LANES):
+            own = out + (page * PAGE_SIZE + token)
+            store(own, load(keys + token))
+            store(own + BLOCK, first_lanes(live - token, load(values + token), splat(0.0)))
+
+
+@kernel
+def _rescale(scores: Pointer, count: int, factors: Pointer, common: float) -> None:
+    for at in range(0, count, LANES):
+        store(scores + at, load(scores + at) * (load(factors + at) * splat(common)))
 
 
 @kernel
@@ -76,17 +100,17 @@ def _scores_to_weights(
     state: Pointer,
     scales: Pointer,
 ) -> None:
-    """For one query. Products see only an int8 cache's codes, so its scales are applied here."""
+    """For one query."""
+    width, scale = op.pages.padded_values, np.float32(op.scale * LOG2_E)
     if is_byte(op.pages.kind):
-        for at in range(0, count, LANES):
-            store(scores + at, load(scores + at) * load(scales + at))
-    _restrict(op, scores, count, end)
-    weigh_scores(state, op.pages.padded_values, scores, count, np.float32(op.scale * LOG2_E))
-    for at in range(0, count, LANES):
-        weight = load(scores + at)
-        if is_byte(op.pages.kind):
-            weight = weight * load(scales + (BLOCK + at))
-        store(weights + at, weight)
+        _rescale(scores, count, scales, scores[SCALE])
+        _restrict(op, scores, count, end)
+        weigh_scores(state, width, scores, scores, count, scale)
+        _rescale(scores, count, scales + BLOCK, 1.0)
+        scores[SCALE] = encode(scores, count, LARGEST_WEIGHT, weights)
+    else:
+        _restrict(op, scores, count, end)
+        weigh_scores(state, width, scores, weights, count, scale)
 
 
 @kernel
@@ -116,6 +140,58 @@ def _find_pages(
 
 
 @kernel
+def _multiply_keys(
+    pages: Pages,
+    addresses: Pointer,
+    passed: int,
+    length: int,
+    queries: Grid,
+    count: int,
+    scores: Pointer,
+) -> None:
+    size, end = pages.size, -(-length // PAGE_SIZE)
+    for page in range(passed, end):
+        keys = pointer(addresses[page], pages.kind)
+        if is_byte(pages.kind):
+            for at in range(0, 2 * PAGE_SIZE, CACHE_LINE // SCALE_BYTES):
+                prefetch(scales_after(pages, keys)[0] + at)
+        right, out = Grid(keys, PANEL * size), Grid(scores + page * PAGE_SIZE, SCORE_STRIDE)
+        ahead = _ahead(
+            pages, addresses, page, end, PAGE_SIZE * size, PAGE_SIZE * pages.padded_values
+        )
+        multiply(queries, count, right, PAGE_SIZE // PANEL, size, out, False, ahead)
+
+
+@kernel
+def _add_values(
+    pages: Pages,
+    addresses: Pointer,
+    passed: int,
+    length: int,
+    weights: Grid,
+    count: int,
+    sums: Grid,
+) -> None:
+    end = -(-length // PAGE_SIZE)
+    for page in range(passed, end):
+        values = values_after(pages, pointer(addresses[page], pages.kind))
+        depth = min(PAGE_SIZE, (length - page * PAGE_SIZE + 1) // 2 * 2)
+        left = Grid(weights.start + page * PAGE_SIZE, weights.stride)
+        right = Grid(values, PANEL * PAGE_SIZE)
+        ahead = _ahead(pages, addresses + BLOCK_PAGES, page, end, 0, PAGE_SIZE * pages.size)
+        multiply(left, count, right, pages.padded_values // PANEL, depth, sums, True, ahead)
+
+
+@kernel
+def _add_scaled(sums: Grid, count: int, width: int, scores: Pointer, states: Grid) -> None:
+    for query in range(count):
+        own, state = sums.start + query * sums.stride, states.start + query * states.stride
+        scale = splat(scores[query * SCORE_STRIDE + SCALE])
+        for at in range(0, width, LANES):
+            store(state + at, multiply_add(load(own + at), scale, load(state + at)))
+
+
+@kernel
 def attend_block(
     op: Any,
     context: Context,
@@ -127,38 +203,37 @@ def attend_block(
 ) -> None:
     """Adds the keys from position `block` on to the softmax states of these rows' queries."""
     pages, positions, (first, last) = op.pages, context.batch.positions, rows
-    size, group, width = pages.size, pages.group, pages.padded_values
-    scales, addresses = scratch, pointer(scratch + 2 * BLOCK, INDEX)
-    scores = scratch + BLOCK_SCRATCH
-    weights = pointer(scores, context.operand)  # each row takes the place of its scores
-    weight_stride = SCORE_STRIDE * steps_per_lane(context.operand, context.operand)
-    passed = _find_pages(op, context, head, rows, block, addresses)
+    size, group, width, left_kind = pages.size, pages.group, pages.padded_values, pages.left_kind
     count, length = (last - first) * group, min(BLOCK, positions[last - 1] + 1 - block)
-    end = -(-length // PAGE_SIZE)
+    scales, addresses, scores = scratch, pointer(scratch + 2 * BLOCK, INDEX), scratch + SCORES_START
+    spare = scores + count * SCORE_STRIDE  # for the queries' codes, and then for sums of codes
+    passed = _find_pages(op, context, head, rows, block, addresses)
 
-    queries = pointer(op.queries, context.operand) + (head * context.rows + first) * group * size
-    for page in range(passed, end):
-        keys = pointer(addresses[page], pages.kind)
-        if is_byte(pages.kind):
-            for at in range(0, 2 * PAGE_SIZE, CACHE_LINE // 4):
-                prefetch(scales_after(pages, keys)[0] + at)
-        left, right = Grid(queries, size), Grid(keys, PANEL * size)
-        out = Grid(scores + page * PAGE_SIZE, SCORE_STRIDE)
-        ahead = _ahead(pages, addresses, page, end, PAGE_SIZE * size, PAGE_SIZE * width)
-        multiply(left, count, right, PAGE_SIZE // PANEL, size, out, False, ahead)
+    given = pointer(op.queries, context.operand) + (head * context.rows + first) * group * size
+    queries = pointer(given, left_kind)
+    if is_byte(pages.kind):
+        queries = pointer(spare, left_kind)
+        for query in range(count):
+            scale = encode(given + query * size, size, LARGEST_QUERY, queries + query * size)
+            scores[query * SCORE_STRIDE + SCALE] = scale
+    _multiply_keys(pages, addresses, passed, length, Grid(queries, size), count, scores)
 
     if is_byte(pages.kind):
-        _gather_scales(pages, addresses, length, scales)
+        _gather_scales(pages, addresses, passed, length, scales)
+    # Each query's weights take the place of its scores.
+    weights = Grid(pointer(scores, left_kind), SCORE_STRIDE * steps_per_lane(left_kind))
+    padded_length = -(-length // PAGE_SIZE) * PAGE_SIZE
     for query in range(count):
-        own, own_weights = scores + query * SCORE_STRIDE, weights + query * weight_stride
-        seen = positions[first + query // group] + 1 - block
+        own, own_weights = scores + query * SCORE_STRIDE, weights.start + query * weights.stride
+        end = positions[first + query // group] + 1 - block
         state = states.start + query * states.stride
-        _scores_to_weights(op, own, own_weights, end * PAGE_SIZE, seen, state, scales)
+        _scores_to_weights(op, own, own_weights, padded_length, end, state, scales)
 
-    for page in range(passed, end):
-        values = values_after(pages, pointer(addresses[page], pages.kind))
-        depth = min(PAGE_SIZE, (length - page * PAGE_SIZE + 1) // 2 * 2)
-        left = Grid(weights + page * PAGE_SIZE, weight_stride)
-        right = Grid(values, PANEL * PAGE_SIZE)
-        ahead = _ahead(pages, addresses + BLOCK_PAGES, page, end, 0, PAGE_SIZE * size)
-        multiply(left, count, right, width // PANEL, depth, states, True, ahead)
+    sums = states
+    if is_byte(pages.kind):
+        sums = Grid(spare, width)
+        for at in range(0, count * width, LANES):
+            store(spare + at, splat(0.0))
+    _add_values(pages, addresses, passed, length, weights, count, sums)
+    if is_byte(pages.kind):
+        _add_scaled(sums, count, width, scores, states)

@@ -6,11 +6,11 @@ from typing import Any
 
 from llvmlite import ir
 
-from runtime.cpu.machine import I8, I32, call
+from runtime.cpu.machine import I32, call
 from runtime.cpu.target import BYTE_PRODUCTS, LANES
-from runtime.cpu.vectors import FLOATS, WORDS
+from runtime.cpu.vectors import FLOATS, WORDS, emit_load
 
-I16 = ir.IntType(16)
+I8, I16 = ir.IntType(8), ir.IntType(16)
 BYTES = ir.VectorType(I8, 4 * LANES)
 _PAIRS = ir.VectorType(I16, 2 * LANES)
 LARGEST_INPUT = 127
@@ -101,6 +101,24 @@ def _dot_by_shifts(builder: Any, weight: Any, x: Any) -> Any:
         return builder.ashr(at_top, WORDS(24))
 
     return reduce(builder.add, [builder.mul(byte(weight, n), byte(x, n)) for n in range(4)])
+
+
+def emit_code_pairs(builder: Any, address: Any) -> Any:
+    """Reads two bytes for each lane, as int16."""
+    return builder.sext(emit_load(builder, address, ir.VectorType(I8, 2 * LANES)), _PAIRS)
+
+
+def dot_code_pairs(builder: Any, total: Any, a: Any, b: Any) -> Any:
+    """Each lane of `a` and `b` is two int16, whose products are added to the lane's int32."""
+    a, b = (builder.bitcast(side, _PAIRS) for side in (a, b))
+    if BYTE_PRODUCTS in ("vnni", "maddubs"):
+        return builder.add(total, call(builder, _MULTIPLY_PAIRS, WORDS, a, b))
+    products = builder.mul(*(builder.sext(side, ir.VectorType(I32, 2 * LANES)) for side in (a, b)))
+    even, odd = (
+        builder.shuffle_vector(products, products, WORDS(list(range(first, 2 * LANES, 2))))
+        for first in range(2)
+    )
+    return builder.add(total, builder.add(even, odd))
 
 
 def emit_lookup(builder: Any, table: Sequence[int], codes: Any) -> Any:

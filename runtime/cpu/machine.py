@@ -18,9 +18,10 @@ Kind: TypeAlias = Any  # an example value, there for its type
 FLOAT = np.float32(0)
 BFLOAT = np.uint16(0)
 WORD = np.int32(0)
+SHORT = np.int16(0)
 BYTE = np.int8(0)
 INDEX = np.int64(0)
-I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+I32, I64 = ir.IntType(32), ir.IntType(64)
 
 # Kernels allocate nothing, so they need no reference counts, which would be contended atomics.
 OPTIONS = {"error_model": "numpy", "_nrt": False}

@@ -37,7 +37,7 @@ from runtime.cpu.kernels import (
     rotate,
     select,
 )
-from runtime.cpu.machine import BFLOAT, BYTE, FLOAT
+from runtime.cpu.machine import BFLOAT, BYTE, FLOAT, SHORT
 from runtime.cpu.packed_product import INPUT_BYTES, product_address, unpacking_address
 from runtime.cpu.packing import pack
 from runtime.cpu.pages import Pages
@@ -461,6 +461,7 @@ class CpuOperations(Operations):
             value_size=heads.value_size,
             padded_values=self._stored_values(heads),
             kind=KINDS[self.precision.cache_dtype],
+            left_kind=SHORT if self.precision.int8_cache else KINDS[self._operand],
         )
 
     def _ring(self, owner: Convolution | Recurrence) -> remember.Ring:

@@ -25,6 +25,7 @@ class Pages(NamedTuple):
     value_size: int
     padded_values: int  # to whole panels
     kind: Kind
+    left_kind: Kind  # of the queries and weights that keys and values are multiplied by
 
 
 @kernel

@@ -43,16 +43,16 @@ def _raise_top(state: Pointer, width: int, top: np.float32, scale: np.float32) -
 
 @kernel
 def weigh_scores(
-    state: Pointer, width: int, scores: Pointer, count: int, scale: np.float32
+    state: Pointer, width: int, scores: Pointer, weights: Pointer, count: int, scale: np.float32
 ) -> None:
-    """Turns scores into weights. The caller must add the weighted values to the state's sums."""
+    """`weights` may overwrite `scores`. The caller must add the weighted values to the sums."""
     tops = splat(state[width + TOP])
     for at in range(0, count, PANEL):
         tops = maximum(tops, maximum(load(scores + at), load(scores + (at + LANES))))
     top, totals = lane_maximum(tops), splat(0.0)
     for at in range(0, count, LANES):
         weight = exp2((load(scores + at) - splat(top)) * splat(scale))
-        store(scores + at, weight)
+        store(weights + at, weight)
         totals = totals + weight
     _raise_top(state, width, top, scale)
     state[width + TOTAL] += lane_sum(totals)

@@ -1,11 +1,12 @@
 """The one matrix product that linears and attention share.
 
 The right side is cut into panels of PANEL columns. A float32 panel is [depth, PANEL]; a bfloat16
-one is [depth / 2, PANEL, 2], so that one lane holds two steps of one column. An int8 panel lies as
-one of the left side's kind would, and is converted to that as it is read. Each sum is added up in
-depth order whatever the tile's shape, so a row's result does not depend on its batch.
+or int8 one is [depth / 2, PANEL, 2], so that one lane holds two steps of one column. Each sum is
+added up in depth order whatever the tile's shape, so a row's result does not depend on its batch.
+An int8 right side takes an int16 left side, and their sums must fit in 32 bits.
 """
 
+from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
 from llvmlite import ir
@@ -13,7 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from runtime.cpu.machine import I8, I32, I64, Kind, Pointer, call, emit_prefetch, kernel
+from runtime.cpu.bytewise import dot_code_pairs, emit_code_pairs
+from runtime.cpu.machine import I32, I64, Kind, Pointer, call, emit_prefetch, kernel
 from runtime.cpu.target import LANES, NATIVE_PAIRS, PANEL, TILE_ROWS
 from runtime.cpu.vectors import FLOATS, WORDS, emit_load, emit_multiply_add, emit_splat
 
@@ -46,19 +48,19 @@ class _BFloatType(ir.Type):
 _HALVES = ir.VectorType(_BFloatType(), 2 * LANES)
 
 
-def _steps(*kinds: Any) -> int:
-    return 2 if types.uint16 in kinds else 1
+def _steps(kind: Any) -> int:
+    return 1 if kind == types.float32 else 2
 
 
 @intrinsic
-def steps_per_lane(_: Any, left: Any, right: Any) -> Any:
-    return types.int64(left, right), lambda *_: I64(_steps(left, right))
+def steps_per_lane(_: Any, kind: Any) -> Any:
+    return types.int64(kind), lambda *_: I64(_steps(kind))
 
 
 @kernel
-def panel_offset(step: int, column: int, left: Kind, right: Kind) -> int:
-    """Where an element lies within its panel, for a product of these kinds."""
-    steps = steps_per_lane(left, right)
+def panel_offset(step: int, column: int, kind: Kind) -> int:
+    """Where an element lies within its panel."""
+    steps = steps_per_lane(kind)
     return (step // steps * PANEL + column) * steps + step % steps
 
 
@@ -66,32 +68,6 @@ def panel_offset(step: int, column: int, left: Kind, right: Kind) -> int:
 def quarters(start: Pointer, size: int) -> Streams:
     part = size // STREAMS
     return start, start + part, start + 2 * part, start + 3 * part
-
-
-def _turn_steps(right: Any) -> int:
-    """The steps of depth that one turn of the tile's loop takes."""
-    return 1 if right == types.float32 else 2
-
-
-@intrinsic
-def _steps_per_turn(_: Any, right: Any) -> Any:
-    return types.int64(right), lambda *_: I64(_turn_steps(right))
-
-
-def _emit_columns(builder: Any, address: Any, kinds: tuple[Any, Any], half: int) -> Any:
-    """One vector of the right side, in the left side's kind."""
-    if kinds[1] != types.int8:
-        stored = emit_load(builder, address, WORDS)
-        return stored if kinds[0] == kinds[1] else _widen(builder, stored, half)
-    count = LANES * _steps(*kinds)
-    codes = emit_load(builder, builder.gep(address, [I64(half * PANEL)]), ir.VectorType(I8, count))
-    exact = builder.sitofp(codes, ir.VectorType(ir.FloatType(), count))
-    if kinds[0] == types.float32:
-        return exact
-    # A code has so few bits that the upper half of its float32 is the same number in bfloat16.
-    words = ir.VectorType(I32, count)
-    upper = builder.lshr(builder.bitcast(exact, words), words(16))
-    return builder.bitcast(builder.trunc(upper, ir.VectorType(ir.IntType(16), count)), WORDS)
 
 
 def _widen(builder: Any, pairs: Any, half: int) -> Any:
@@ -122,10 +98,18 @@ def _opaque(builder: Any, value: Any) -> Any:
 def _emit_step(
     builder: Any, kinds: tuple[Any, Any], lefts: list[Any], rights: list[Any], sums: list[list[Any]]
 ) -> None:
-    """One turn of the loop. A float32 left side takes a turn's two steps one after the other."""
-    add = dot_pairs if kinds[0] == types.uint16 else add_product
-    for half in range(_turn_steps(kinds[1]) // _steps(kinds[0])):
-        columns = [_emit_columns(builder, right, kinds, half) for right in rights]
+    """One lane's worth of depth: one step of float32 weights, or two of any others."""
+    widened = kinds == (types.float32, types.uint16)
+    add = {types.float32: add_product, types.uint16: dot_pairs, types.int16: dot_code_pairs}[
+        kinds[0]
+    ]
+    for half in range(1 + widened):
+        if kinds[1] == types.int8:
+            columns = [emit_code_pairs(builder, right) for right in rights]
+        else:
+            columns = [emit_load(builder, right, WORDS) for right in rights]
+        if widened:
+            columns = [_widen(builder, column, half) for column in columns]
         for left, row in zip(lefts, sums, strict=True):
             factor = emit_splat(builder, emit_load(builder, builder.gep(left, [I64(half)]), I32))
             for column, total in zip(columns, row, strict=True):
@@ -138,45 +122,51 @@ def _emit_tile(
     builder: Any, rows: int, panels: int, kinds: tuple[Any, Any], arguments: Any
 ) -> None:
     left, right, out = (cgutils.unpack_tuple(builder, grid, 2) for grid in arguments[:3])
-    streams, (fetched, pace) = arguments[3], cgutils.unpack_tuple(builder, arguments[4], 2)
+    streams, (fetched, pace) = (cgutils.unpack_tuple(builder, each) for each in arguments[3:5])
     depth, accumulate = arguments[5:7]
-    steps, line_elements = _turn_steps(kinds[1]), 8 * CACHE_LINE // kinds[1].bitwidth
+    steps, line_elements = _steps(kinds[1]), 8 * CACHE_LINE // kinds[1].bitwidth
 
     def element(grid: Any, index: Any, offset: Any) -> Any:
         return builder.gep(grid[0], [builder.add(builder.mul(grid[1], index), offset)])
 
+    def emit_turn(step: Any) -> None:
+        line, spacing = builder.mul(step, I64(PANEL)), LANES * steps
+        rights = [
+            element(right, I64(v // 2), builder.add(line, I64(v % 2 * spacing))) for v in vectors
+        ]
+        lefts = [element(left, I64(row), step) for row in range(rows)]
+        if rows > 2 * ROWS_PER_POINTER:
+            bases = [(_opaque(builder, base), left[1]) for base in lefts[::ROWS_PER_POINTER]]
+            offsets = product(bases, range(ROWS_PER_POINTER))
+            lefts = [element(base, I64(row), I64(0)) for base, row in offsets][:rows]
+        _emit_step(builder, kinds, lefts, rights, sums)
+
     vectors = range(2 * panels)
-    sums = [
-        [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in vectors] for _ in range(rows)
-    ]
+    is_integer = kinds[1] == types.int8
+    zeros = WORDS(None) if is_integer else FLOATS(None)
+    sums = [[cgutils.alloca_once_value(builder, zeros) for _ in vectors] for _ in range(rows)]
     cells = [
         (element(out, I64(r), I64(v * LANES)), sums[r][v]) for r in range(rows) for v in vectors
     ]
-    with builder.if_then(accumulate):
-        for place, total in cells:
-            builder.store(emit_load(builder, place, FLOATS), total)
-    with cgutils.for_range(builder, builder.udiv(depth, I64(steps))) as loop:
-        step = builder.mul(loop.index, I64(steps))
-        line = builder.mul(step, I64(PANEL))
-        rights = [
-            element(right, I64(v // 2), builder.add(line, I64(v % 2 * LANES * _steps(*kinds))))
-            for v in vectors
-        ]
-        turn = builder.add(fetched, loop.index)
-        stream = builder.load(builder.gep(streams, [I32(0), builder.urem(turn, I64(STREAMS))]))
-        for start in range(0, panels * PANEL * steps, line_elements):
-            ahead = element((stream, pace), builder.udiv(turn, I64(STREAMS)), I64(start))
-            emit_prefetch(builder, ahead)
-        firsts = range(0, rows, ROWS_PER_POINTER)
-        bases = [_opaque(builder, element(left, I64(row), step)) for row in firsts]
-        lefts = [
-            element((base, left[1]), I64(row), I64(0))
-            for base in bases
-            for row in range(ROWS_PER_POINTER)
-        ]
-        _emit_step(builder, kinds, lefts[:rows], rights, sums)
+    if not is_integer:
+        with builder.if_then(accumulate):
+            for place, total in cells:
+                builder.store(emit_load(builder, place, FLOATS), total)
+    # A round fetches from every stream, and then takes as many turns as there are streams.
+    stride = I64(STREAMS * steps)
+    with cgutils.for_range_slice(builder, I64(0), depth, stride) as (first, rounds):
+        offset = builder.add(fetched, builder.mul(rounds, pace))
+        for stream, start in product(streams, range(0, panels * PANEL * steps, line_elements)):
+            emit_prefetch(builder, builder.gep(stream, [builder.add(offset, I64(start))]))
+        end = call(builder, "llvm.smin.i64", I64, builder.add(first, stride), depth)
+        with cgutils.for_range_slice(builder, first, end, I64(steps)) as (step, _):
+            emit_turn(step)
     for place, total in cells:
-        builder.store(builder.load(total), builder.bitcast(place, FLOATS.as_pointer()), align=4)
+        result = builder.load(total)
+        if is_integer:
+            earlier = builder.select(accumulate, emit_load(builder, place, FLOATS), FLOATS(None))
+            result = builder.fadd(earlier, builder.sitofp(result, FLOATS))
+        builder.store(result, builder.bitcast(place, FLOATS.as_pointer()), align=4)
 
 
 @intrinsic
@@ -186,14 +176,12 @@ def _tile(
     right: Any,
     out: Any,
     streams: Any,
-    progress: Any,  # how many turns have fetched from the streams, and how much each one fetches
+    progress: Any,  # how much of each stream has been fetched, and how much more a round fetches
     depth: Any,
     accumulate: Any,
     shape: Any,
 ) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, given: Any) -> None:
-        # The streams are kept in memory, since the tallest tile has no registers to spare.
-        arguments = [*given[:3], cgutils.alloca_once_value(builder, given[3]), *given[4:]]
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         done = builder.append_basic_block()
         switch = builder.switch(arguments[-1], done)
         for index, (rows, panels) in enumerate(SHAPES):
@@ -222,22 +210,23 @@ def multiply(
 
     Meanwhile a quarter of the right side's size is fetched from each of `following`.
     """
-    steps = _steps_per_turn(right.start[0])
+    steps = steps_per_lane(right.start[0])
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     # Each tile fetches its share of what follows, so memory is busy for as long as we compute.
-    pace = (PANEL * steps + tiles - 1) // tiles
-    row = turns = 0
+    # Attention makes many short products of one tile, so those are spared the divisions.
+    pace = PANEL * steps if tiles == 1 else (PANEL * steps + tiles - 1) // tiles
+    row = fetched = 0
     for tile in range(tiles):
-        height = (rows - row) // (tiles - tile)
+        height = rows if tiles == 1 else (rows - row) // (tiles - tile)
         lefts = Grid(left.start + row * left.stride, left.stride)
         panel = 0
         while panel < panels:
             wide = height <= WIDE_ROWS and panel + 1 < panels
             rights = Grid(right.start + panel * right.stride, right.stride)
             outs = Grid(out.start + (row * out.stride + panel * PANEL), out.stride)
-            progress = (turns // 2, 2 * pace) if wide else (turns, pace)
+            progress = fetched, pace * (1 + wide)
             shape = height - 1 + wide * TILE_ROWS
             _tile(lefts, rights, outs, following, progress, depth, accumulate, shape)
-            turns += (1 + wide) * (depth // steps)
+            fetched += progress[1] * (depth // (steps * STREAMS))
             panel += 1 + wide
         row += height

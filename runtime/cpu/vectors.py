@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from runtime.cpu.machine import I8, I32, call, kernel
+from runtime.cpu.machine import I32, call, kernel
 from runtime.cpu.target import LANES
 
 Vector: TypeAlias = Any
@@ -48,6 +48,12 @@ def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _emit_larger_magnitude(builder: Any, a: Any, b: Any) -> Any:
+    """Without their signs, floats are in the same order as their bits, and NaNs come last."""
+    x, y = (builder.and_(builder.bitcast(each, WORDS), WORDS(0x7FFFFFFF)) for each in (a, b))
+    return builder.bitcast(builder.select(builder.icmp_signed(">", x, y), x, y), FLOATS)
 
 
 def _emit_narrow(builder: Any, value: Any) -> Any:
@@ -108,9 +114,11 @@ def nearest(_: Any, value: Any) -> Any:
 def _store(target: Any, value_type: Any) -> Any:
     def emit(builder: Any, address: Any, value: Any) -> None:
         stored = _emit_narrow(builder, value) if target.dtype == types.uint16 else value
-        if target.dtype == types.int8:
-            word, byte = (WORDS, ir.VectorType(I8, LANES)) if value_type == VECTOR else (I32, I8)
-            stored = builder.trunc(builder.fptosi(value, word), byte)
+        if target.dtype in (types.int8, types.int16):
+            word, code = I32, ir.IntType(target.dtype.bitwidth)
+            if value_type == VECTOR:
+                word, code = WORDS, ir.VectorType(code, LANES)
+            stored = builder.trunc(builder.fptosi(value, word), code)
         builder.store(stored, builder.bitcast(address, stored.type.as_pointer()), align=1)
 
     return _operation(types.void, (target, value_type), emit)
@@ -118,7 +126,7 @@ def _store(target: Any, value_type: Any) -> Any:
 
 @intrinsic
 def store(_: Any, target: Any, value: Any) -> Any:
-    """Writes a vector, rounding it for bfloat16. For int8 it must hold integers."""
+    """Writes a vector, rounding it for bfloat16. For int8 and int16 it must hold integers."""
     return _store(target, VECTOR)
 
 
@@ -148,9 +156,10 @@ def maximum(_: Any, a: Any, b: Any) -> Any:
     return _operation(VECTOR, (a, b), _emit_maximum)
 
 
-@kernel
-def magnitude(x: Vector) -> Vector:
-    return maximum(x, splat(0.0) - x)
+@intrinsic
+def larger_magnitude(_: Any, a: Any, b: Any) -> Any:
+    """Unlike `maximum`, it keeps a NaN."""
+    return _operation(VECTOR, (a, b), _emit_larger_magnitude)
 
 
 @intrinsic
@@ -188,6 +197,11 @@ def lane_sum(_: Any, value: Any) -> Any:
 @intrinsic
 def lane_maximum(_: Any, value: Any) -> Any:
     return _fold(_emit_maximum)
+
+
+@intrinsic
+def lane_magnitude(_: Any, value: Any) -> Any:
+    return _fold(_emit_larger_magnitude)
 
 
 @intrinsic

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runtime.batch import PAGE_SIZE
-from runtime.cpu.attention_block import BLOCK, BLOCK_SCRATCH, SCORE_STRIDE, attend_block
+from runtime.cpu.attention_block import BLOCK, attend_block, block_scratch_size
 from runtime.cpu.instructions import Address, Context
 from runtime.cpu.machine import FLOAT, INDEX, Pointer, atomic_add, kernel, pointer
 from runtime.cpu.pages import Pages
@@ -47,8 +47,8 @@ class Split(NamedTuple):
 
 
 def scratch_size(group: int, padded_head: int) -> int:
-    states = 2 * (padded_head + STATE_EXTRA)
-    return max(TASK_QUERIES, group) * (SCORE_STRIDE + states) + BLOCK_SCRATCH
+    queries = max(TASK_QUERIES, group)
+    return 2 * queries * (padded_head + STATE_EXTRA) + block_scratch_size(queries, padded_head)
 
 
 def partials_size(queries: int, padded_head: int) -> int:

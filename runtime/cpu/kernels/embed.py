@@ -35,7 +35,7 @@ def _value(op: Arguments, context: Context, token: int, at: int, strip: Pointer)
     """Call it for ascending values, since it keeps the strip that it last unpacked."""
     if not op.unpacking:
         panel = pointer(op.table + token // PANEL * PANEL * op.column_bytes, context.stored)
-        return load_one(panel + panel_offset(at, token % PANEL, context.operand, context.stored))
+        return load_one(panel + panel_offset(at, token % PANEL, context.stored))
     task, column, lane = token // TASK_COLUMNS, token % TASK_COLUMNS, token % LANES
     if at == op.first or at % STRIP == 0:
         band = op.table + column // BAND * op.band_stride + task * BAND * op.column_bytes

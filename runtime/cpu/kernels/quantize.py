@@ -16,7 +16,6 @@ from runtime.cpu.vectors import (
     first_lanes,
     lane_maximum,
     lane_sum,
-    magnitude,
     maximum,
     multiply_add,
     nearest,
@@ -47,6 +46,11 @@ def _inputs(source: View, row: int, at: int) -> Vector:
 
 
 @kernel
+def _magnitude(x: Vector) -> Vector:
+    return maximum(x, splat(0.0) - x)
+
+
+@kernel
 def _measure(op: Arguments, row: int, magnitudes: Pointer) -> float:
     """Writes each strip's largest magnitude. Returns the row's, or NaN unless it is all finite."""
     # A maximum loses a NaN, so inputs times zero are summed too: that is 0 only if all are finite.
@@ -55,9 +59,9 @@ def _measure(op: Arguments, row: int, magnitudes: Pointer) -> float:
         own = splat(1e-20)
         for at in range(0, STRIP, LANES):
             x = _inputs(op.source, row, start + at)
-            own, nans = maximum(magnitude(x), own), multiply_add(x, splat(0.0), nans)
+            own, nans = maximum(_magnitude(x), own), multiply_add(x, splat(0.0), nans)
             if op.limits_pairs:
-                own = maximum(magnitude(x + swap_neighbours(x)), own)
+                own = maximum(_magnitude(x + swap_neighbours(x)), own)
         magnitudes[start // STRIP], largest = lane_maximum(own), maximum(own, largest)
     return lane_maximum(largest) + lane_sum(nans)
 

@@ -9,27 +9,16 @@ from typing import NamedTuple
 import numpy as np
 
 from runtime.batch import PAGE_SIZE
+from runtime.cpu.codes import encode
 from runtime.cpu.instructions import Address, Context
 from runtime.cpu.kernels.norm import sum_of_squares
 from runtime.cpu.machine import FLOAT, Pointer, is_byte, kernel, pointer
 from runtime.cpu.pages import Pages, head_keys, scales_after, values_after
 from runtime.cpu.target import LANES, PANEL
 from runtime.cpu.tiles import panel_offset
-from runtime.cpu.vectors import (
-    first_lanes,
-    lane_maximum,
-    lane_sum,
-    load,
-    magnitude,
-    maximum,
-    multiply_add,
-    nearest,
-    splat,
-    store,
-    store_one,
-)
+from runtime.cpu.vectors import load, splat, store, store_one
 from runtime.cpu.views import View, floats, task_for_each_row
-from runtime.int8_cache import LARGEST_CODE, SMALLEST_MAGNITUDE
+from runtime.int8_cache import LARGEST_CODE
 
 QUERY, KEY, VALUE = range(3)
 
@@ -74,20 +63,6 @@ def _hadamard(head: Pointer, count: int, size: int) -> None:
 
 
 @kernel
-def _encode(head: Pointer, count: int) -> np.float32:
-    """Turns a head into its codes, and returns its scale. See `int8_cache.encode`."""
-    # A maximum loses a NaN, so elements times zero are summed too: that is 0 if all are finite.
-    largest, nans = splat(SMALLEST_MAGNITUDE), splat(0.0)
-    for at in range(0, count, LANES):
-        x = first_lanes(count - at, load(head + at), splat(0.0))
-        largest, nans = maximum(magnitude(x), largest), multiply_add(x, splat(0.0), nans)
-    scale = np.float32(lane_maximum(largest) + lane_sum(nans)) / np.float32(LARGEST_CODE)
-    for at in range(0, count, LANES):
-        store(head + at, nearest(load(head + at) / splat(scale)))
-    return scale
-
-
-@kernel
 def _prepare(op: Arguments, context: Context, row: int, head: Pointer, role: int) -> None:
     """Normalises and rotates a copy of one head."""
     size, pairs = op.pages.size, op.pairs
@@ -113,7 +88,7 @@ def _prepare(op: Arguments, context: Context, row: int, head: Pointer, role: int
 def _store_key_and_value(
     op: Arguments, context: Context, row: int, head: int, scratch: Pointer
 ) -> None:
-    slots, kinds = context.batch.slots[op.pages.table], (context.operand, op.pages.kind)
+    slots, kind = context.batch.slots[op.pages.table], op.pages.kind
     size, common = op.pages.size, op.common_key.width
     page, token = divmod(slots[row], PAGE_SIZE)
     keys = head_keys(op.pages, page, head)
@@ -122,22 +97,22 @@ def _store_key_and_value(
     _copy(floats(op.keys, row) + head * (size - common), scratch + common, size - common)
     _prepare(op, context, row, scratch, KEY)
     if is_byte(op.pages.kind):
-        key_scales[token] = _encode(scratch, size)
+        key_scales[token] = encode(scratch, size, LARGEST_CODE, scratch)
     panel = keys + token // PANEL * PANEL * size
     for at in range(size):
-        store_one(panel + panel_offset(at, token % PANEL, *kinds), scratch[at])
+        store_one(panel + panel_offset(at, token % PANEL, kind), scratch[at])
 
     _copy(floats(op.values, row) + head * op.pages.value_size, scratch, op.pages.value_size)
     _prepare(op, context, row, scratch, VALUE)
     if is_byte(op.pages.kind):
-        value_scales[token] = _encode(scratch, op.pages.value_size)
+        value_scales[token] = encode(scratch, op.pages.value_size, LARGEST_CODE, scratch)
     # Values are read in pairs of tokens, and a stale partner could be NaN, which no zero cancels.
     lone = token % 2 == 0 and (row + 1 == len(slots) or slots[row + 1] != slots[row] + 1)
     for at in range(op.pages.value_size):
         panel = values_after(op.pages, keys) + at // PANEL * PANEL * PAGE_SIZE
-        store_one(panel + panel_offset(token, at % PANEL, *kinds), scratch[at])
+        store_one(panel + panel_offset(token, at % PANEL, kind), scratch[at])
         if lone:
-            store_one(panel + panel_offset(token + 1, at % PANEL, *kinds), 0.0)
+            store_one(panel + panel_offset(token + 1, at % PANEL, kind), 0.0)
 
 
 @kernel
