@@ -1,6 +1,6 @@
 """How fast one stream decodes at long contexts, beside the limit that memory bandwidth sets.
 
-    python -m benchmarks.long_context FOLDER [--contexts 8000 30000]
+    python -m benchmarks.long_context MODEL [--contexts 8000 30000]
 
 Only the first FILLED tokens are really computed, and their pages are copied to make up the rest.
 The model's words are then nonsense, but each step reads as many bytes, from as many different
@@ -12,11 +12,11 @@ embeddings and no recurrent state or window.
 import argparse
 import statistics
 import time
-from pathlib import Path
 
 import torch
 
 from benchmarks.ceilings import bandwidth
+from benchmarks.client import downloaded
 from runtime.batch import PAGE_SIZE, Span, pages_for
 from runtime.check import check
 from runtime.model import Model
@@ -43,14 +43,14 @@ def step_seconds(model, position):
 @torch.inference_mode()
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("model")
     parser.add_argument("--contexts", type=int, nargs="+", default=[256, 8000, 30000])
     parser.add_argument("--steps", type=int, default=40)
     args = parser.parse_args()
     longest = max(FILLED, *args.contexts) + args.steps + WARM_UP
-    models = []
+    folder, models = downloaded(args.model), []
     for kv_cache_dtype in ("auto", "int8"):
-        options = ModelOptions(args.folder, "cpu", kv_cache_dtype=kv_cache_dtype)
+        options = ModelOptions(folder, "cpu", kv_cache_dtype=kv_cache_dtype)
         model = Model(options)
         if model.slots or model.sliding.pages or model.max_length < longest:
             parser.error(f"it needs a model with full attention over {longest} tokens")

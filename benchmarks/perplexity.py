@@ -1,9 +1,12 @@
 """Perplexity on Python's documentation and library, through /v1/completions.
 
-    python -m benchmarks.perplexity [URL] [--beside GGUF]
+    python -m benchmarks.perplexity [URL] [--beside GGUF | --context TOKENS]
 
 With --beside, llama-perplexity scores the text first, and the server is then given the very tokens
 that it used. Like it, we score only the second half of each chunk.
+
+With --context, the text is one passage of documentation of that many tokens. Its second half is
+scored by itself too, since those tokens read the most of the KV cache.
 """
 
 import argparse
@@ -18,7 +21,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.client import URL, post
-from benchmarks.race import FUNCTIONS, passage
+from benchmarks.race import FUNCTIONS, PROSE, passage
 
 CHUNK = 512
 PEER = Path(__file__).with_name("llama-cpp")
@@ -37,22 +40,39 @@ def run_peer(gguf, text):
     return float(re.search(rb"PPL = ([\d.]+)", log)[1]), chunks.tolist()
 
 
+def logprobs(url, prompts, first):
+    """Of each prompt's tokens from this one on."""
+    reply = post(url, "/v1/completions", prompt=prompts, echo=True, logprobs=0, max_tokens=0)
+    return [s for choice in reply["choices"] for s in choice["logprobs"]["token_logprobs"][first:]]
+
+
+def report(scores, which="tokens"):
+    perplexity = math.exp(-statistics.mean(scores))
+    print(f"perplexity {perplexity:.4f} over {len(scores)} {which}")
+    return perplexity
+
+
+def score_long_text(url, length):
+    scores = logprobs(url, [post(url, "/tokenize", prompt=PROSE)["tokens"][:length]], first=1)
+    report(scores)
+    report(scores[len(scores) // 2 :], "tokens of the second half")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("url", nargs="?", default=URL)
-    parser.add_argument("--beside", metavar="GGUF")
+    text = parser.add_mutually_exclusive_group()
+    text.add_argument("--beside", metavar="GGUF")
+    text.add_argument("--context", metavar="TOKENS", type=int)
     args = parser.parse_args()
+    if args.context:
+        score_long_text(args.url, args.context)
+        return
     prompts = [passage(random.Random(seed), 2000) for seed in range(8)]
     prompts += [code for _, code in FUNCTIONS[:8]]
     if args.beside:
         theirs, prompts = run_peer(args.beside, "\n\n".join(prompts))
-    reply = post(args.url, "/v1/completions", prompt=prompts, echo=True, logprobs=0, max_tokens=0)
-    first = CHUNK // 2 + 1 if args.beside else 1
-    scores = [
-        s for choice in reply["choices"] for s in choice["logprobs"]["token_logprobs"][first:]
-    ]
-    ours = math.exp(-statistics.mean(scores))
-    print(f"perplexity {ours:.4f} over {len(scores)} tokens")
+    ours = report(logprobs(args.url, prompts, CHUNK // 2 + 1 if args.beside else 1))
     if args.beside:
         print(f"llama.cpp's is {theirs:.4f}, so ours differs by {ours / theirs - 1:+.2%}")
 

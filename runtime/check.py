@@ -10,6 +10,7 @@ from runtime.config import max_length, read_config
 from runtime.devices import choose_device
 from runtime.errors import LoadError, refusal
 from runtime.families.fields import Unsupported
+from runtime.int8_cache import SCALE_BYTES
 from runtime.operations import Precision
 from runtime.options import ModelOptions
 from runtime.report import Report
@@ -68,5 +69,6 @@ def _stock_sizes(options: ModelOptions, config: Any, precision: Precision) -> tu
         raise refusal("it has no attention layer")
     kv_heads = getattr(text, "num_key_value_heads", None) or heads
     size = getattr(text, "head_dim", None) or text.hidden_size // heads
-    token_bytes = 2 * text.num_hidden_layers * kv_heads * size * precision.dtype.itemsize
+    head_bytes = size + SCALE_BYTES if precision.int8_cache else size * precision.dtype.itemsize
+    token_bytes = 2 * text.num_hidden_layers * kv_heads * head_bytes
     return weight_bytes, Units(token_bytes * PAGE_SIZE, 0, 0)

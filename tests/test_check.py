@@ -82,10 +82,11 @@ def test_a_model_that_does_not_fit_still_has_its_figures(tmp_path):
 
 def test_the_command_describes_a_checkpoint_and_refuses_a_broken_one(tmp_path):
     save_random(make_config("llama"), tmp_path)
-    result = reins("check", tmp_path, "--quantize", "int8")
+    result = reins("check", tmp_path, "--quantize", "int8", "--kv-cache-dtype", "int8")
     assert result.returncode == 0
     assert "would run here" in result.stdout
     assert "safetensors, with --quantize int8" in result.stdout
+    assert "for each token, in int8" in result.stdout
     (tmp_path / "config.json").write_text("{")
     result = reins("check", tmp_path)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)

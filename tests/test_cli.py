@@ -179,6 +179,8 @@ def test_version_short_help_and_vllms_flags():
     )
     assert result.returncode == 2
     assert all(hint in result.stderr for hint in ("always on", "--tool-call-parser: leave it out"))
+    result = reins("serve", "m", "--kv-cache-dtype", "fp8_e4m3", COLUMNS="200")
+    assert (result.returncode, "no fp8 cache; give int8" in result.stderr) == (2, True)
 
 
 def test_a_context_in_thousands(hermes_model):

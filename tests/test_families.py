@@ -68,6 +68,19 @@ def test_matches_to_rounding_in_lower_precision(name, dtype, quantize, tmp_path)
         assert found.max() < (0.08 if name == "ministral3" else 0.06)
 
 
+@pytest.mark.parametrize("name", ["qwen2", "gpt_oss", "gemma4_text", "deepseek_v3", "gemma2"])
+def test_an_int8_cache_matches_to_rounding_and_takes_what_was_planned(name, tmp_path):
+    reference = save_random(make_config(name), tmp_path)
+    model = load(tmp_path, dtype="bfloat16", kv_cache_dtype="int8")
+    assert model.path == ("tuned" if name in TUNED else "stock")
+    assert (model._ops.cache.dtype, model._ops.cache[0].nbytes) == (
+        torch.int8,
+        model._ops.page_bytes,
+    )
+    model._ops.cache[:100] = -1  # Four of these bytes are a NaN.
+    assert errors(model, reference, wrong_guesses=3).median() < 0.06
+
+
 @pytest.mark.parametrize("name", [*TUNED, "gemma2", "phimoe"])
 def test_the_reference_operations_match(name, tmp_path, monkeypatch):
     reference = save_random(make_config(name), tmp_path)

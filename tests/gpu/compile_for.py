@@ -36,8 +36,8 @@ CONVOLUTION = Convolution(8192, 4, SILU, 64)
 ROUTING = Routing(256, 8, sigmoid=True, groups=8, chosen_groups=4)
 
 
-def operations(geometry, dtype):
-    ops = CudaOperations(geometry, Precision(dtype), CPU)
+def operations(geometry, dtype, int8_cache=False):
+    ops = CudaOperations(geometry, Precision(dtype, int8_cache=int8_cache), CPU)
     ops._tuning.shared_memory = int(sys.argv[2]) << 10
     ops.allocate_cache(10, 1)
     return ops
@@ -48,10 +48,10 @@ def begin(ops, rows):
     return lambda width: torch.zeros(rows, width, dtype=ops.dtype)
 
 
-def attention(heads, dtype):
+def attention(heads, dtype, int8_cache=False, batches=(1, 70, 300)):
     geometry = Geometry((replace(heads), replace(heads), heads))  # A window then has its own page.
-    ops, common = operations(geometry, dtype), heads.size - heads.value_size
-    for rows in (1, 70, 300):
+    ops, common = operations(geometry, dtype, int8_cache), heads.size - heads.value_size
+    for rows in batches:
         zeros = begin(ops, rows)
         queries = ops.rotate_and_store(
             heads,
@@ -100,6 +100,11 @@ def main():
     dtype = torch.bfloat16 if target.arch >= 80 else torch.float16
     for heads in ATTENTION.values():
         attention(heads, dtype)
+    if os.environ.get("EVERY_KERNEL"):
+        for heads in ATTENTION.values():
+            attention(heads, dtype, int8_cache=True)
+    else:
+        attention(ATTENTION["llama"], dtype, int8_cache=True, batches=[1])
     for name in LAYOUTS if os.environ.get("EVERY_KERNEL") else ["Q4_K"]:
         products(dtype, LAYOUTS[name])
     products(dtype, None)

@@ -78,6 +78,34 @@ def test_attention_matches_the_reference_on_mixed_batches(heads):
         torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "heads",
+    [
+        Heads(6, 2, 24, 12, 0.2, Rope((1.0, 0.3, 0.01)), window=8),
+        Heads(4, 1, 32, 32, 0.3, softcap=2.0, sinks=True),
+    ],
+    ids=["grouped and windowed", "softcap and sinks"],
+)
+def test_an_int8_cache_matches_the_reference(heads):
+    torch.manual_seed(0)
+    geometry = Geometry((replace(heads), replace(heads), heads))
+    precision = Precision(torch.float32, int8_cache=True)
+    both = [kind(geometry, precision, DEVICE) for kind in (CudaOperations, TorchOperations)]
+    for ops in both:
+        ops.allocate_cache(3 * 3)
+        ops.cache.fill_(-1)  # Four of these bytes are a NaN.
+    widths = [heads.queries * heads.size, heads.kv * heads.size, heads.kv * heads.value_size]
+    for spans in (
+        [Span([0] * 33, 0, [2, 0], 0)],
+        [Span([0], 33, [2, 0], 0), Span([0] * 2, 32, [2, 1], 0)],
+    ):
+        rows = sum(len(span.tokens) for span in spans)
+        qkv = torch.randn(rows, sum(widths), device=DEVICE).split(widths, dim=1)
+        ours, expected = (attended(ops, heads, spans, qkv) for ops in both)
+        # An element that lies between two codes may be rounded to either.
+        assert families.relative_errors(ours, expected).max() < 2e-3
+
+
 # Between them, these have every kind of layer. A GPU runs all the families, further down.
 KINDS = [
     "llama/odd sizes",
