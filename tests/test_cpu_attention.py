@@ -5,10 +5,14 @@ from functools import partial
 
 import pytest
 import torch
+from numba import njit
 
 from runtime.batch import Span, flatten, pages_for
 from runtime.cpu.kernels.attend import SEGMENT
+from runtime.cpu.machine import BYTE, FLOAT, SHORT, pointer
 from runtime.cpu.operations import CpuOperations
+from runtime.cpu.target import PANEL, TILE_ROWS
+from runtime.cpu.tiles import Grid, multiply, quarters
 from runtime.geometry import Geometry, Heads, Rope
 from runtime.operations import Precision
 from runtime.reference import TorchOperations
@@ -79,7 +83,7 @@ def test_long_contexts_are_right_and_keep_their_bits_however_they_are_cut(name, 
 
 @pytest.mark.parametrize("make", [cpu, reference])
 def test_a_large_channel_in_the_keys_leaves_the_others_their_precision(make):
-    """Qwen2.5's biases give its keys such channels. Without the transform the error is 11%."""
+    """Qwen2.5's biases give its keys such channels. Without the transform the error is 10%."""
     heads = Heads(2, 1, 64, 64, 0.125)
     queries, keys, values = inputs(heads, 100)
     keys[:, 7] += 50
@@ -97,3 +101,20 @@ def test_rounding_to_int8_hides_no_nan_and_makes_none_of_zeros(make, part):
     ours = attended(make(True), heads, qkv, [1])
     assert ours[:2].isfinite().all()
     assert ours[2].isnan().any()
+
+
+def test_the_product_of_codes_is_exact():
+    """`test_cpu_targets` runs it too, since no other part of an int8 cache differs by CPU."""
+    rows, depth = TILE_ROWS + 1, 10
+
+    @njit
+    def product(left, right, out):
+        lefts, outs = Grid(pointer(left, SHORT), depth), Grid(pointer(out, FLOAT), PANEL)
+        panel = Grid(pointer(right, BYTE), 0)
+        multiply(lefts, rows, panel, 1, depth, outs, False, quarters(panel.start, 0))
+
+    left = torch.randint(-(2**15) + 1, 2**15, (rows, depth), dtype=torch.int16)
+    right = torch.randint(-127, 128, (depth, PANEL), dtype=torch.int8)
+    panel, out = right.view(-1, 2, PANEL).mT.contiguous(), torch.empty(rows, PANEL)
+    product(left.data_ptr(), panel.data_ptr(), out.data_ptr())
+    assert torch.equal(out, (left.long() @ right.long()).float())

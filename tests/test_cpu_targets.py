@@ -24,6 +24,8 @@ assert (fault := disagreement(make, geometry, torch.device("cpu"))) is None, fau
 from tests.test_packed import CHECKED_ON_EVERY_CPU, check_cpu_kernels
 for name in CHECKED_ON_EVERY_CPU:
     check_cpu_kernels(name)
+from tests.test_cpu_attention import test_the_product_of_codes_is_exact
+test_the_product_of_codes_is_exact()
 """
 # AVX-512 BF16's tiles and bfloat16 operands, with its one special instruction spelled out.
 WIDE = """
