@@ -86,7 +86,7 @@ def test_the_command_describes_a_checkpoint_and_refuses_a_broken_one(tmp_path):
     assert result.returncode == 0
     assert "would run here" in result.stdout
     assert "safetensors, with --quantize int8" in result.stdout
-    assert "for each token, in int8" in result.stdout
+    assert "cache    int8, " in result.stdout
     (tmp_path / "config.json").write_text("{")
     result = reins("check", tmp_path)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
