@@ -30,7 +30,7 @@ def fill(model, pages):
     computed = FILLED // PAGE_SIZE
     model.forward([Span(range(1000, 1000 + FILLED), 0, range(computed), 0)])
     for page in range(computed, pages):
-        model.copy_page(page % computed, page)
+        model.copy_pages([page % computed], [page])
 
 
 def step_seconds(model, position):
