@@ -48,7 +48,7 @@ from scheduler.messages import (
     Update,
     frame,
 )
-from scheduler.tiers.opening import open_stores, resolve
+from scheduler.tiers.opening import open_disk, open_host, resolve
 
 log = logging.getLogger("reins")
 
@@ -106,6 +106,7 @@ class EngineProcess:
             read_language()  # It was sent before the answer.
             self._inbox.get()
 
+        disk = open_disk(load.tiers)  # A bad folder is refused before the long load.
         model = Model(load.options, lambda share: self._send(Progress("Loading", share)), fetch)
         self._send(Progress("Warming up (a first start also compiles kernels)"))
         language = read_language()
@@ -113,7 +114,7 @@ class EngineProcess:
             language.tokenizer, model.vocab_size, language.ends, language.format, language.turn_ends
         )
         tiers = resolve(load.tiers, model)
-        engine = Engine(model, vocabulary, load.drafting, open_stores(tiers))
+        engine = Engine(model, vocabulary, load.drafting, open_host(tiers) + disk)
         grammars, self._engine = Grammars(vocabulary), engine
         ready = Ready(
             device=str(model.device),

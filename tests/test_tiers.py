@@ -12,7 +12,7 @@ import pytest
 from runtime.errors import LoadError
 from scheduler.messages import TierOptions
 from scheduler.tiers.disk import DiskStore
-from scheduler.tiers.opening import open_stores, resolve
+from scheduler.tiers.opening import open_disk, resolve
 from tests import families
 from tests.serving import wait_for
 from tests.test_engine import (
@@ -189,7 +189,7 @@ def test_only_its_own_files_are_private_or_deleted(llama, tmp_path):
 def test_folders_and_models_that_cannot_be_used_are_refused(tmp_path):
     (tmp_path / "reins-cache").symlink_to(tmp_path)
     with pytest.raises(LoadError, match="is a link"):
-        open_stores(TierOptions(folder=tmp_path))
+        open_disk(TierOptions(folder=tmp_path))
     families.save_random(families.make_config("lfm2_moe"), tmp_path / "model")
     with pytest.raises(LoadError, match="Leave out --cache-dir"):
         resolve(TierOptions(folder=tmp_path), families.load(tmp_path / "model"))

@@ -25,11 +25,13 @@ def resolve(options: TierOptions, model: Model) -> TierOptions:
     return options
 
 
-def open_stores(options: TierOptions) -> list[Store]:
-    stores: list[Store] = [HostStore(options.host_memory)] if options.host_memory else []
+def open_host(options: TierOptions) -> list[Store]:
+    return [HostStore(options.host_memory)] if options.host_memory else []
+
+
+def open_disk(options: TierOptions) -> list[Store]:
     try:
-        return (
-            [*stores, DiskStore(options.folder, options.folder_size)] if options.folder else stores
-        )
+        return [DiskStore(options.folder, options.folder_size)] if options.folder else []
     except OSError as error:
-        raise LoadError(f"Cannot use --cache-dir {options.folder}: {error}.") from error
+        reason = error.strerror or error
+        raise LoadError(f"Cannot use --cache-dir {options.folder}: {reason}.") from error
