@@ -67,6 +67,19 @@ class Lazy:
     def unpacked(self) -> "Lazy":
         return Lazy(self.shape, self.__getitem__)
 
+    def transposed(self, count: int) -> "Lazy":
+        """Transposes each of the `count` matrices that lie end to end in it. That unpacks them,
+        since their groups would run the wrong way.
+        """
+        height, width = self.shape[0] // count, self.shape[1]
+
+        def read(rows: Tensor) -> Tensor:
+            needed, places = (rows // width).unique(return_inverse=True)
+            matrices = self[(needed[:, None] * height + torch.arange(height)).flatten()]
+            return matrices.reshape(-1, height, width)[places, :, rows % width]
+
+        return Lazy((count * width, height), read)
+
     def as_stored(self) -> "Lazy":
         """With its columns as they lie, and not in the order of the inputs."""
         if not (self.layout and self.layout.order):

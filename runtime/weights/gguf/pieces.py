@@ -103,14 +103,7 @@ class Pieces:
         stored = self.files.rows(self._name("attn_k_b"), (key_size,))
         if stored.shape[0] != heads * rank:
             raise damaged(f"its tensor {self._name('attn_k_b')} does not fit its heads")
-
-        def read_keys(rows: Tensor) -> Tensor:
-            """Each head's matrix is transposed, so its blocks run the wrong way to stay packed."""
-            needed, places = (rows // key_size).unique(return_inverse=True)
-            matrices = stored[(needed[:, None] * rank + torch.arange(rank)).flatten()]
-            return matrices.view(-1, rank, key_size)[places, :, rows % key_size]
-
-        keys = Lazy((heads * key_size, rank), read_keys)
+        keys = stored.transposed(heads)
         values = self._stored("attn_v_b", heads * value_size)
         order = _alternating([heads * key_size, heads * value_size], heads)
         return concatenate([keys, values]).take(order)
