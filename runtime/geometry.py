@@ -58,10 +58,31 @@ class Heads:
     softcap: float = 0.0
     sinks: bool = False  # whether each head has a score that attends to nothing
     borrows: "Heads | None" = None  # an earlier layer, whose keys and values this one reads
+    # In latent attention there is one kv head, and each value is also the rest of its key. `size`
+    # then counts only the rotated part, which is all that is stored as a key.
+    latent: bool = False
 
     @property
     def group(self) -> int:
         return self.queries // self.kv
+
+    @property
+    def score_size(self) -> int:
+        """How many products make up one score."""
+        return self.size + self.value_size if self.latent else self.size
+
+    @property
+    def widest(self) -> int:
+        """The size of a key or of a value, whichever is larger."""
+        return max(self.size, self.value_size)
+
+    def subgroup(self, most: int) -> int:
+        """Latent attention has one large group, which kernels cut into equal parts of at most so
+        many queries. Other groups stay whole.
+        """
+        if not self.latent:
+            return self.group
+        return max(size for size in range(1, most + 1) if self.group % size == 0)
 
 
 @dataclass(frozen=True, eq=False)

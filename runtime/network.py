@@ -36,7 +36,7 @@ class Network(ABC):
     paged = True  # False if keys and values are part of that state
 
     def cost_shares(self) -> CostShares:
-        widths = sum(h.queries * (h.size + h.value_size) for h in self.geometry.attention)
+        widths = sum(h.queries * (h.score_size + h.value_size) for h in self.geometry.attention)
         routing, row = self.geometry.routing, self.row_parameters
         chosen = routing.chosen / routing.experts if routing else 1
         experts = self.expert_parameters * chosen / (row + self.head_parameters)

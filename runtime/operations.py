@@ -247,6 +247,12 @@ class Operations(ABC):
         """With `routes`, the result has a row for each choice of an expert, as `x` may."""
 
     @abstractmethod
+    def linear_by_head(self, x: Rows, matrix: Matrix) -> Rows:
+        """Each of the matrix's experts is a head, which has its own part of the columns of `x` and
+        of the result. The matrix has no bias and no gate.
+        """
+
+    @abstractmethod
     def rotate_and_store(
         self,
         heads: Heads,
@@ -255,14 +261,16 @@ class Operations(ABC):
         values: Rows = None,
         *,
         norms: HeadNorms | None = None,
-        common_key: Rows = None,
     ) -> Rows:
-        """Puts the rotated keys and the values in the cache, and returns the rotated queries.
-        A `common_key` is the first part of every head's key, and then `keys` has the rest.
-        """
+        """Puts the rotated keys and the values in the cache, and returns the rotated queries."""
 
     @abstractmethod
-    def attend(self, heads: Heads, queries: Rows, sinks: Tensor | None = None) -> Rows: ...
+    def attend(
+        self, heads: Heads, queries: Rows, sinks: Tensor | None = None, latent_queries: Rows = None
+    ) -> Rows:
+        """`queries` come from `rotate_and_store`. If the heads are latent, `latent_queries` has the
+        part of each query that multiplies the values.
+        """
 
     @abstractmethod
     def convolve(self, x: Rows, convolution: Convolution, filters: Tensor) -> Rows:

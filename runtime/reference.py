@@ -190,6 +190,12 @@ class TorchOperations(Operations):
             product = self.activate(gates, matrix.gate, times=values)
         return _deliver(product if scale == 1 else product * scale, product, False, add_to)
 
+    def linear_by_head(self, x: Tensor, matrix: Matrix) -> Tensor:
+        heads = matrix.experts
+        weights = self._rows_of(matrix, slice(0, heads * matrix.outputs), range(matrix.inputs))
+        inputs, weights = x.unflatten(1, (heads, -1)), weights.unflatten(0, (heads, -1))
+        return torch.einsum("rhi,hoi->rho", inputs, weights).flatten(1)
+
     def _expert(self, matrix: Matrix, expert: int) -> tuple[Tensor, Tensor | None]:
         own = slice(expert * matrix.outputs, (expert + 1) * matrix.outputs)
         weight = self._rows_of(matrix, own, range(matrix.inputs))
@@ -224,7 +230,6 @@ class TorchOperations(Operations):
         values: Tensor | None = None,
         *,
         norms: HeadNorms | None = None,
-        common_key: Tensor | None = None,
     ) -> Tensor:
         def prepared(x: Tensor, role: int, rotated: bool) -> Tensor:
             if norms and role < len(norms.weights):
@@ -237,8 +242,6 @@ class TorchOperations(Operations):
 
         if keys is not None and values is not None:
             keys, values = keys.unflatten(1, (heads.kv, -1)), values.unflatten(1, (heads.kv, -1))
-            if common_key is not None:
-                keys = torch.cat([common_key[:, None].expand(-1, heads.kv, -1), keys], dim=2)
             slots = self.rows.slots[self.layout[heads].table]
             page, offset = slots // PAGE_SIZE, slots % PAGE_SIZE
             key_pages, value_pages = self._pages(heads)
@@ -249,11 +252,21 @@ class TorchOperations(Operations):
             queries = queries * scales[:, None, None]
         return queries.to(self.dtype)
 
-    def attend(self, heads: Heads, queries: Tensor, sinks: Tensor | None = None) -> Tensor:
+    def attend(
+        self,
+        heads: Heads,
+        queries: Tensor,
+        sinks: Tensor | None = None,
+        latent_queries: Tensor | None = None,
+    ) -> Tensor:
+        if latent_queries is not None:
+            queries = torch.cat([queries, latent_queries.unflatten(1, (heads.queries, -1))], dim=2)
         mixed = queries.new_empty(len(queries), heads.queries, heads.value_size)
         for span, rows in self._batch.rows_by_span():
             pages, offsets = self._keys_seen(heads, span, self._batch.positions[rows])
             keys, values = (half.read(pages, offsets).to(self.dtype) for half in self._pages(heads))
+            if heads.latent:
+                keys = torch.cat([keys, values], dim=2)
             mixed[rows] = formulas.attention(queries[rows], keys, values, heads, sinks)
         return mixed.flatten(1)
 

@@ -12,7 +12,9 @@ from runtime.batch import Span
 from runtime.decoder import TunedNetwork
 from runtime.families.blueprint import HEAD_NORMS, Blueprint
 from runtime.families.fields import Fields
-from runtime.geometry import Geometry, Recurrence, Routing
+from runtime.geometry import Geometry, Heads, Recurrence, Routing
+from runtime.layers.attention import LatentAttention
+from runtime.layers.linear import Linear
 from runtime.layers.parameters import Vectors
 from runtime.layers.recurrent import LinearAttention, ShortConvolution
 from runtime.layers.residual import Block
@@ -58,22 +60,26 @@ def disagreement(
     if not (error := _error(ours, expected)) < allowed:
         return f"their logits are off by {error:.1%}"
     for weight in samples:
-        if not (error := _packed_error(tuned, weight, geometry.routing)) < ROUNDING_ERROR:
+        if not (error := _packed_error(tuned, weight, geometry)) < ROUNDING_ERROR:
             return f"their products with packed weights are off by {error:.1%}"
     return None
 
 
-def _packed_error(ops: Operations, weight: Lazy, routing: Routing | None) -> float:
-    """Few rows, many rows and experts each have a kernel of their own on a GPU."""
+def _packed_error(ops: Operations, weight: Lazy, geometry: Geometry) -> float:
+    """Few rows, many rows, experts and heads each have a kernel of their own on a GPU."""
     matrix, values = ops.matrix(weight), weight.whole().cpu()
     x = torch.randn(MANY_ROWS, weight.shape[1], generator=torch.Generator().manual_seed(0))
     inputs, product = x.to(ops.device, ops.dtype), partial(ops.linear, matrix=matrix)
     results = [ops.at_once(product, inputs[:rows]) for rows in (2, MANY_ROWS)]
-    if routing:
-        experts = ops.matrix(concatenate([weight, weight]), experts=2)
+    twins = ops.matrix(concatenate([weight, weight]), experts=2)
+    if any(heads.latent for heads in geometry.attention):
+        by_head = partial(ops.linear_by_head, matrix=twins)
+        both = ops.at_once(by_head, inputs[:4].view(2, -1))
+        results.append(both.reshape(4, -1))
+    if geometry.routing:
 
         def routed(x: Rows, choices: Rows) -> Rows:
-            return ops.linear(x, experts, routes=ops.group(choices, 2))
+            return ops.linear(x, twins, routes=ops.group(choices, 2))
 
         choices = torch.ones(2, 1, dtype=torch.int32, device=ops.device)
         results.append(ops.at_once(routed, inputs[:2], choices))
@@ -108,7 +114,10 @@ def _mixers(model: Blueprint, geometry: Geometry) -> Iterator[Block]:
     for heads in kinds.values():
         # A larger scale needs the small keys of a trained model. On random ones it magnifies
         # rounding.
-        scale, window = min(heads.scale, heads.size**-0.5), heads.window and _WINDOW
+        scale, window = min(heads.scale, heads.score_size**-0.5), heads.window and _WINDOW
+        if heads.latent:
+            yield _latent_attention(model, replace(heads, scale=scale))
+            continue
         small = replace(heads, scale=scale, window=window, value_size=heads.size, borrows=None)
         yield model.attention(model.root, small, bias=True, head_norms=HEAD_NORMS)
     if geometry.recurrences:
@@ -120,6 +129,20 @@ def _mixers(model: Blueprint, geometry: Geometry) -> Iterator[Block]:
         )
         projection = model.linear(model.root / "in", 3 * model.width)
         yield ShortConvolution(projection, Vectors(filters), model.output(model.root, model.width))
+
+
+def _latent_attention(model: Blueprint, heads: Heads) -> Block:
+    scope, count, rank, size = model.root / "latent", heads.queries, heads.value_size, 24
+    return LatentAttention(
+        heads,
+        compress=model.linear(scope / "in", count * (heads.size + size) + heads.score_size),
+        query_norm=None,
+        expand_queries=None,
+        kv_norm=model.norm(scope / "norm", rank),
+        absorb_keys=Linear(scope.tensor("keys", count * rank, size), heads=count),
+        expand_values=Linear(scope.tensor("values", count * size, rank), heads=count),
+        output=model.output(scope / "out", count * size),
+    )
 
 
 def _linear_attention(model: Blueprint, recurrence: Recurrence, taps: int) -> Block:

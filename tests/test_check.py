@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+from transformers import AutoConfig
 
 from runtime.check import check
 from runtime.options import ModelOptions
@@ -37,11 +38,19 @@ def test_every_published_config_is_on_the_tuned_path(file, tmp_path):
 )
 def test_a_long_sequence_pays_only_for_its_window(name, least, most, tmp_path):
     shutil.copy(SHARED / f"models/configs/{name}.json", tmp_path / "config.json")
-    assert (
-        least
-        < check(ModelOptions(tmp_path, "cpu", max_model_len=100_000)).token_bytes / 1024
-        < most
-    )
+    report = check(ModelOptions(tmp_path, "cpu", max_model_len=100_000))
+    assert least < report.token_bytes / 1024 < most
+
+
+@pytest.mark.parametrize(("family", "layers"), [("deepseek_v3", 61), ("glm4_moe_lite", 47)])
+def test_latent_attention_caches_only_the_latent_and_the_rotated_key(family, layers, tmp_path):
+    """transformers' defaults are the attention of DeepSeek-V3 and of GLM-4.7-Flash."""
+    few_experts = {"n_routed_experts": 8, "n_group": 1, "topk_group": 1}
+    AutoConfig.for_model(family, **few_experts).save_pretrained(tmp_path)
+    report = check(ModelOptions(tmp_path, "cpu", "bfloat16"))
+    assert report.token_bytes == layers * (512 + 64) * 2
+    # The reference serves float16 here, and its pages are those of CUDA.
+    assert check(ModelOptions(tmp_path, "cpu", "float16")).token_bytes == report.token_bytes
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])

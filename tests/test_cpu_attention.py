@@ -25,11 +25,13 @@ HEADS = {
     "grouped": Heads(6, 2, 24, 12, 0.2, ROPE),
     "window and sinks": Heads(2, 1, 16, 16, 0.25, window=SEGMENT + 9, sinks=True),
     "softcap": Heads(1, 1, 64, 64, 0.125, ROPE, softcap=2.0),
+    "latent": Heads(6, 1, 8, 42, 0.14, ROPE, latent=True),  # Three threads cut its group in two.
 }
 
 
 def widths(heads):
-    return [heads.queries * heads.size, heads.kv * heads.size, heads.kv * heads.value_size]
+    own = [heads.queries * heads.size, heads.kv * heads.size, heads.kv * heads.value_size]
+    return [*own, heads.queries * heads.value_size] if heads.latent else own
 
 
 def inputs(heads, length=LENGTH):
@@ -48,9 +50,9 @@ def attended(make, heads, qkv, chunks):
     ops.cache.view(torch.int8).fill_(-1)
     sinks = ops.vector(torch.tensor([-1.0, 5.0])) if heads.sinks else None
 
-    def chain(queries, keys, values):
+    def chain(queries, keys, values, latent_queries=None):
         ops.rotate_and_store(heads, queries, keys, values)
-        return ops.attend(borrower, ops.rotate_and_store(borrower, queries), sinks)
+        return ops.attend(borrower, ops.rotate_and_store(borrower, queries), sinks, latent_queries)
 
     start, results = 0, []
     while start < length:
@@ -90,6 +92,16 @@ def test_a_large_channel_in_the_keys_leaves_the_others_their_precision(make):
     expected = attended(reference(False), heads, (queries, keys, values), [100])
     ours = attended(make(True), heads, (queries, keys, values), [100])
     assert relative_errors(ours, expected).median() < 0.03
+
+
+@pytest.mark.parametrize("make", [cpu, reference])
+def test_a_large_rotated_key_leaves_the_latent_its_precision(make):
+    """Only the latent is normalised, so the two can be of any sizes."""
+    heads = HEADS["latent"]
+    queries, keys, *others = inputs(heads, 100)
+    parts = queries / 100, keys * 100, *others
+    expected = attended(reference(False), heads, parts, [100])
+    assert relative_errors(attended(make(True), heads, parts, [100]), expected).max() < 0.03
 
 
 @pytest.mark.parametrize("make", [cpu, reference])

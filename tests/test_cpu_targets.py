@@ -18,6 +18,7 @@ from runtime.operations import Precision
 from runtime.selfcheck import disagreement
 rope = Rope(tuple(0.5**n for n in range(12)))
 attention = Heads(6, 2, 24, 24, 0.2, rope, window=9), Heads(2, 2, 24, 24, 0.2, softcap=3.0, sinks=True)
+attention += (Heads(6, 1, 24, 70, 0.1, rope, latent=True),)
 geometry = Geometry(attention, (Convolution(1, 4),), (Recurrence(2, 1, 20, 40, True),), Routing(8, 2))
 make = lambda own: CpuOperations(own, Precision(torch.bfloat16), 384, 2)
 assert (fault := disagreement(make, geometry, torch.device("cpu"))) is None, fault

@@ -118,7 +118,7 @@ def test_bfloat16_logits_are_identical_however_the_work_is_cut(name, quantize, t
     assert torch.equal(model.forward(twins), alone[288:290].repeat(3, 1))
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3_5_moe_text", "nemotron_h", "lfm2"])
+@pytest.mark.parametrize("name", ["llama", "deepseek_v3", "qwen3_5_moe_text", "nemotron_h", "lfm2"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_nan_spoils_no_other_sequence_and_no_later_user_of_its_memory(name, dtype, tmp_path):
     reference = save_random(make_config(name, tie_word_embeddings=False), tmp_path)

@@ -291,7 +291,10 @@ def test_the_estimate_follows_the_configs_lists(settings, bits, tmp_path):
 
 def quantize_model(folder, family, choose):
     """`choose` gives each module's format. Returns transformers' model with the same weights."""
-    save_random(make_config(family, intermediate_size=96, moe_intermediate_size=32), folder)
+    sizes = {"intermediate_size": 96, "moe_intermediate_size": 32}
+    if family == "deepseek_v3":  # Act-order needs several groups to shuffle.
+        sizes |= {"q_lora_rank": 32, "kv_lora_rank": 64, "v_head_dim": 16}
+    save_random(make_config(family, **sizes), folder)
     plain, packed = load_file(folder / "model.safetensors"), {}
     for name, tensor in plain.items():
         if name.endswith("proj.weight"):
@@ -317,6 +320,8 @@ def assert_matches(model, reference):
         ("qwen3_moe", "awq"),
         ("qwen3_moe", "gptq act-order"),
         ("qwen3_moe", "fp8 block"),
+        ("deepseek_v3", "gptq act-order"),
+        ("deepseek_v3", "fp8 block"),
         ("olmo3", "fp8 block"),
         ("olmo3", "fp8 tensor"),
     ],

@@ -12,8 +12,9 @@ import numpy as np
 
 from runtime.batch import PAGE_SIZE
 from runtime.cpu.activations import tanh
-from runtime.cpu.codes import encode
+from runtime.cpu.codes import LARGEST_QUERY, LARGEST_WEIGHT, encode
 from runtime.cpu.instructions import Context
+from runtime.cpu.latent import add_latent_scores, latent_scratch_size
 from runtime.cpu.machine import INDEX, Pointer, address_of, is_byte, kernel, pointer, prefetch
 from runtime.cpu.pages import Pages, head_keys, page_of, scales_after, values_after
 from runtime.cpu.softmax import weigh_scores
@@ -28,14 +29,13 @@ BLOCK_PAGES = 8
 BLOCK = BLOCK_PAGES * PAGE_SIZE
 SCORE_STRIDE = BLOCK + 16  # not a power of two, which would map every row to one cache set
 SCALE = BLOCK  # where a query's row of scores has room for the scale of its int16 codes
-LARGEST_QUERY = 2**14 - 1  # With more, the score of a head of 1,024 could overflow 32 bits.
-LARGEST_WEIGHT = 2**15 - 1
 # Before the scores lie the scales of the block's keys and values, and two blocks' addresses.
 SCORES_START = 2 * BLOCK + 4 * BLOCK_PAGES
 
 
 def block_scratch_size(queries: int, padded_head: int) -> int:
-    return SCORES_START + queries * (SCORE_STRIDE + padded_head)
+    """Of all that uses the spare room after the scores, latent attention needs the most."""
+    return SCORES_START + queries * SCORE_STRIDE + latent_scratch_size(queries, padded_head)
 
 
 @kernel
@@ -103,7 +103,6 @@ def _scores_to_weights(
     """For one query."""
     width, scale = op.pages.padded_values, np.float32(op.scale * LOG2_E)
     if is_byte(op.pages.kind):
-        _rescale(scores, count, scales, scores[SCALE])
         _restrict(op, scores, count, end)
         weigh_scores(state, width, scores, scores, count, scale)
         _rescale(scores, count, scales + BLOCK, 1.0)
@@ -218,11 +217,18 @@ def attend_block(
             scores[query * SCORE_STRIDE + SCALE] = scale
     _multiply_keys(pages, addresses, passed, length, Grid(queries, size), count, scores)
 
+    padded_length = -(-length // PAGE_SIZE) * PAGE_SIZE
     if is_byte(pages.kind):
         _gather_scales(pages, addresses, passed, length, scales)
+        for query in range(count):
+            own = scores + query * SCORE_STRIDE
+            _rescale(own, padded_length, scales, own[SCALE])
+    if op.latent_queries.address:
+        page_range = passed, padded_length // PAGE_SIZE
+        add_latent_scores(op, head, rows, addresses, page_range, Grid(scores, SCORE_STRIDE), spare)
+
     # Each query's weights take the place of its scores.
     weights = Grid(pointer(scores, left_kind), SCORE_STRIDE * steps_per_lane(left_kind))
-    padded_length = -(-length // PAGE_SIZE) * PAGE_SIZE
     for query in range(count):
         own, own_weights = scores + query * SCORE_STRIDE, weights.start + query * weights.stride
         end = positions[first + query // group] + 1 - block

@@ -25,7 +25,7 @@ class _Lease:
 class Buffer:
     memory: Tensor  # [most rows, width]
     outputs_only: bool
-    fanout: int  # If it is not 0, each row has this many copies, and they are sorted by expert.
+    fanout: int  # If it is not 0, each row has this many copies, sorted by expert or by head.
     lease: _Lease
 
     @property

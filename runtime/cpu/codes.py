@@ -15,6 +15,10 @@ from runtime.cpu.vectors import (
 )
 from runtime.int8_cache import SMALLEST_MAGNITUDE
 
+# The largest int16 codes of what multiplies an int8 cache.
+LARGEST_QUERY = 2**14 - 1  # With more, the score of a head of 1,024 could overflow 32 bits.
+LARGEST_WEIGHT = 2**15 - 1
+
 
 @kernel
 def encode(source: Pointer, count: int, largest_code: int, target: Pointer) -> np.float32:

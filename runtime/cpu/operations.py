@@ -33,6 +33,7 @@ from runtime.cpu.kernels import (
     pointwise,
     quantize,
     recur,
+    regroup,
     remember,
     rotate,
     select,
@@ -80,7 +81,7 @@ class CpuOperations(Operations):
             embed.SCRATCH_SIZE,
             quantize.SCRATCH_SIZE,
             choose.scratch_size(geometry.routing.experts if geometry.routing else 0),
-            *(attend.scratch_size(h.group, round_up(h.size, PANEL)) for h in geometry.attention),
+            *(attend.scratch_size(h.group, round_up(h.widest, PANEL)) for h in geometry.attention),
             *(
                 recur.scratch_size(r.key_size, max_rows + MOST_REVOCABLE)
                 for r in geometry.recurrences
@@ -289,6 +290,15 @@ class CpuOperations(Operations):
         )
         return out
 
+    def linear_by_head(self, x: Buffer, matrix: Matrix) -> Buffer:
+        """Each head's inputs become rows of their own, as an expert's are."""
+        heads = matrix.experts
+        inputs = self._like(replace(x, fanout=heads), regroup, matrix.inputs, self._operand)
+        self._record(regroup, wide=x.view, tall=inputs.view, to_tall=True)
+        results, out = self.linear(inputs, matrix), self._like(x, regroup, heads * matrix.outputs)
+        self._record(regroup, wide=out.view, tall=results.view, to_tall=False)
+        return out
+
     def rotate_and_store(
         self,
         heads: Heads,
@@ -297,7 +307,6 @@ class CpuOperations(Operations):
         values: Buffer | None = None,
         *,
         norms: HeadNorms | None = None,
-        common_key: Buffer | None = None,
     ) -> Buffer:
         out = self._like(queries, rotate, dtype=self._operand)
         self._record(
@@ -305,7 +314,6 @@ class CpuOperations(Operations):
             queries=_float_view(queries),
             keys=_view(keys),
             values=_view(values),
-            common_key=_view(common_key),
             target=out.view,
             pages=self._pages(heads),
             first_angle=self._rope_starts[heads.rope] if heads.rope else 0,
@@ -317,11 +325,18 @@ class CpuOperations(Operations):
         )
         return out
 
-    def attend(self, heads: Heads, queries: Buffer, sinks: Tensor | None = None) -> Buffer:
+    def attend(
+        self,
+        heads: Heads,
+        queries: Buffer,
+        sinks: Tensor | None = None,
+        latent_queries: Buffer | None = None,
+    ) -> Buffer:
         out = self._like(queries, attend, heads.queries * heads.value_size, self._operand)
         self._record(
             attend,
             queries=queries.view.address,
+            latent_queries=_view(latent_queries),
             target=out.view,
             pages=self._pages(heads),
             sinks=_address(sinks),
@@ -450,13 +465,14 @@ class CpuOperations(Operations):
         return self._buffers.take(writer, width or x.width, dtype, x.outputs_only, x.fanout)
 
     def _pages(self, heads: Heads) -> Pages:
+        group = attend.task_group(heads, self._workers.count)
         return Pages(
             address=self.cache[:, self.layout[heads].start :].data_ptr(),
             page_stride=self.layout.elements,
-            head_stride=self._head_elements(heads),
+            head_stride=0 if heads.latent else self._head_elements(heads),
             table=self.layout[heads].table,
-            kv_heads=heads.kv,
-            group=heads.group,
+            kv_heads=heads.queries // group,
+            group=group,
             size=heads.size,
             value_size=heads.value_size,
             padded_values=self._stored_values(heads),

@@ -17,7 +17,7 @@ class Pages(NamedTuple):
 
     address: Address  # in page 0
     page_stride: int
-    head_stride: int
+    head_stride: int  # 0 if the heads are parts of one group; see `attend.task_group`
     table: int  # see `paging.Place`
     kv_heads: int
     group: int  # queries for each kv head

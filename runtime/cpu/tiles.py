@@ -48,13 +48,13 @@ class _BFloatType(ir.Type):
 _HALVES = ir.VectorType(_BFloatType(), 2 * LANES)
 
 
-def _steps(kind: Any) -> int:
+def lane_steps(kind: Any) -> int:
     return 1 if kind == types.float32 else 2
 
 
 @intrinsic
 def steps_per_lane(_: Any, kind: Any) -> Any:
-    return types.int64(kind), lambda *_: I64(_steps(kind))
+    return types.int64(kind), lambda *_: I64(lane_steps(kind))
 
 
 @kernel
@@ -124,7 +124,7 @@ def _emit_tile(
     left, right, out = (cgutils.unpack_tuple(builder, grid, 2) for grid in arguments[:3])
     streams, (fetched, pace) = (cgutils.unpack_tuple(builder, each) for each in arguments[3:5])
     depth, accumulate = arguments[5:7]
-    steps, line_elements = _steps(kinds[1]), 8 * CACHE_LINE // kinds[1].bitwidth
+    steps, line_elements = lane_steps(kinds[1]), 8 * CACHE_LINE // kinds[1].bitwidth
 
     def element(grid: Any, index: Any, offset: Any) -> Any:
         return builder.gep(grid[0], [builder.add(builder.mul(grid[1], index), offset)])

@@ -1,7 +1,7 @@
 """Paged attention in Triton, for prompts and single tokens alike.
 
-A program takes tiles (see `tiles`) for all the query heads of one kv head. What varies from step to
-step is all in `work`, so that a graph can replay the launch.
+A program takes tiles (see `tiles`) for GROUP query heads that share a kv head. What varies from
+step to step is all in `work`, so that a graph can replay the launch.
 """
 
 import triton
@@ -11,9 +11,22 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)
 
 
+@triton.jit
+def _load_values(
+    places: tl.tensor, is_value: tl.tensor, scales: tl.tensor, scale_offset: tl.tensor, q: tl.tensor
+) -> tl.tensor:
+    """In the type of `q`."""
+    values = tl.load(places, is_value, 0)
+    if scales is not None:
+        # In float16, a weight times a scale could underflow, so the values are scaled.
+        values = values.to(tl.float32) * tl.load(scales + scale_offset)[:, None]
+    return values.to(q.dtype)
+
+
 @triton.jit(do_not_specialize=["window_page"])
 def attend(
     queries: tl.tensor,
+    latent_queries: tl.tensor,  # Only latent attention has them.
     cache: tl.tensor,
     key_scales: tl.tensor,  # Only an int8 cache has scales.
     value_scales: tl.tensor,
@@ -33,6 +46,7 @@ def attend(
     PAGE_STRIDE: tl.constexpr,
     SCALE_STRIDE: tl.constexpr,
     PAGE: tl.constexpr,
+    HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -42,8 +56,9 @@ def attend(
     SIZE_BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
 ) -> None:
-    kv_head, query = tl.program_id(0), tl.arange(0, QUERY_BLOCK)
-    at, head = tl.arange(0, SIZE_BLOCK)[None, :], kv_head * GROUP + query % GROUP
+    first_head, query = tl.program_id(0) * GROUP, tl.arange(0, QUERY_BLOCK)
+    head, kv_head = first_head + query % GROUP, first_head // (HEADS // KV_HEADS)
+    at = tl.arange(0, SIZE_BLOCK)[None, :]
     column = tl.arange(0, VALUE_BLOCK)[None, :]
     is_value = column < VALUE_SIZE
     for index in range(tl.program_id(1), tl.load(work), tl.num_programs(1)):
@@ -53,8 +68,10 @@ def attend(
         part = tl.load(tile + 4)
         table = work + (tl.load(tile + 6) + window_page if IN_WINDOW_PAGES else tl.load(tile + 5))
         row = first + tl.minimum(query // GROUP, count - 1)
-        place = (row * KV_HEADS * GROUP + head)[:, None]
+        place = (row * HEADS + head)[:, None]
         q = tl.load(queries + place * SIZE + at, at < SIZE, 0)
+        if latent_queries is not None:
+            latent_q = tl.load(latent_queries + place * VALUE_SIZE + column, is_value, 0)
         position = tl.load(positions + row)
         earliest = tl.min(position)
         if WINDOW > 0:
@@ -79,10 +96,15 @@ def attend(
                 token = kv_head * PAGE + read % PAGE
                 key_offset = page * PAGE_STRIDE + token * SIZE
                 value_offset = page * PAGE_STRIDE + token * VALUE_SIZE
+                stored = cache + value_offset[:, None] + column + KV_HEADS * PAGE * SIZE
+                scale_offset = page * SCALE_STRIDE + token
                 keys = tl.load(cache + key_offset[:, None] + at, at < SIZE, 0)
                 scores = tl.dot(q, tl.trans(keys.to(q.dtype)), input_precision="ieee")
                 if key_scales is not None:
-                    scores *= tl.load(key_scales + page * SCALE_STRIDE + token)[None, :]
+                    scores *= tl.load(key_scales + scale_offset)[None, :]
+                if latent_queries is not None:
+                    values = _load_values(stored, is_value, value_scales, scale_offset, q)
+                    scores = tl.dot(latent_q, tl.trans(values), scores, input_precision="ieee")
                 if SOFTCAP > 0:
                     scores = SOFTCAP / SCALE * (2 * tl.sigmoid(2 * SCALE / SOFTCAP * scores) - 1)
                 if masked:
@@ -93,12 +115,8 @@ def attend(
                 new_top = tl.maximum(top, tl.max(scores, 1) * (SCALE * LOG2_E))
                 weights = tl.exp2(scores * (SCALE * LOG2_E) - new_top[:, None])
                 decay = tl.exp2(top - new_top)
-                stored = cache + value_offset[:, None] + column + KV_HEADS * PAGE * SIZE
-                values = tl.load(stored, is_value, 0)
-                if value_scales is not None:
-                    # In float16, a weight times a scale could underflow, so the values are scaled.
-                    scales = tl.load(value_scales + page * SCALE_STRIDE + token)
-                    values = (values.to(tl.float32) * scales[:, None]).to(q.dtype)
+                if latent_queries is None:
+                    values = _load_values(stored, is_value, value_scales, scale_offset, q)
                 sums = tl.dot(
                     weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee"
                 )
@@ -109,7 +127,7 @@ def attend(
         first_part = tl.load(first_parts + row)
         real, whole = query < count * GROUP, tl.load(first_parts + row + 1) == first_part + 1
         tl.store(out + place * VALUE_SIZE + column, sums, (real & whole)[:, None] & is_value)
-        own, partial = (first_part + part) * KV_HEADS * GROUP + head, real & ~whole
+        own, partial = (first_part + part) * HEADS + head, real & ~whole
         if tl.max(partial.to(tl.int32)) > 0:
             tl.store(means + own[:, None] * VALUE_SIZE + column, sums, partial[:, None] & is_value)
             tl.store(log_totals + own, top + tl.log2(total), partial)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from triton import next_power_of_2
 
-from runtime.geometry import Geometry
+from runtime.geometry import Geometry, Heads
 from runtime.operations import Matrix
 
 FEW_ROWS = 16  # up to this, our product beats cuBLAS's
@@ -29,19 +29,36 @@ def block_for(size: int) -> int:
 
 
 class Tuning:
-    def __init__(self, geometry: Geometry, dtype: torch.dtype, device: torch.device) -> None:
-        self._processors, self.shared_memory = 4, 99 << 10  # the interpreter's
+    def __init__(
+        self,
+        geometry: Geometry,
+        dtype: torch.dtype,
+        device: torch.device,
+        shared_memory: int = 99 << 10,
+    ) -> None:
+        """`shared_memory` applies only without a GPU, which states its own."""
+        self._processors, self.shared_memory = 4, shared_memory  # the interpreter's
         if device.type == "cuda":
             gpu: Any = torch.cuda.get_device_properties(device)
             self._processors = gpu.multi_processor_count
             self.shared_memory = gpu.shared_memory_per_block_optin
         self._itemsize = dtype.itemsize
-        self._group = max(heads.group for heads in geometry.attention)
-        self._head_bytes = (
-            block_for(max(heads.size for heads in geometry.attention)) * dtype.itemsize
-        )
-        # Of attention: a program for each tile and kv head, and two of those on each processor.
-        self.tiles = max(1, 2 * self._processors // min(heads.kv for heads in geometry.attention))
+        widest = max(heads.widest for heads in geometry.attention)
+        self._head_bytes = block_for(widest) * dtype.itemsize
+        self._group = max(self.group(heads) for heads in geometry.attention)
+        # Of attention: a program for each tile and group, and two of those on each processor.
+        groups = min(heads.queries // self.group(heads) for heads in geometry.attention)
+        self.tiles = max(1, 2 * self._processors // groups)
+
+    def group(self, heads: Heads) -> int:
+        """How many query heads one program of attention takes."""
+        return heads.subgroup(self._most_queries)
+
+    @property
+    def _most_queries(self) -> int:
+        """How many queries fit in shared memory."""
+        room = 8192 if self.shared_memory <= TURING_SHARED_MEMORY else 32768
+        return max(1, room // self._head_bytes)
 
     def tile_height(self, rows: int) -> int:
         return self.attention(rows).sizes[0] // self._group
@@ -49,13 +66,13 @@ class Tuning:
     def attention(self, rows: int) -> Blocks:
         """Queries and keys. Heads of over 256 bytes get fewer of each, to fit in shared memory."""
         if self.shared_memory <= TURING_SHARED_MEMORY:
-            queries = max(next_power_of_2(self._group), min(32, 8192 // self._head_bytes))
+            queries = max(next_power_of_2(self._group), min(32, self._most_queries))
             return Blocks((queries, 16), 4, 1)
         if rows * self._group <= 16:
             queries, keys, stages = 16, 64, 2
         else:
             queries, keys, stages = (64, 32, 5) if rows <= 256 else (128, 64, 3)
-        queries = max(block_for(self._group), min(queries, 32768 // self._head_bytes))
+        queries = max(block_for(self._group), min(queries, self._most_queries))
         return Blocks((queries, max(16, keys // max(1, self._head_bytes // 256))), 4, stages)
 
     def product(self, rows: int, matrix: Matrix) -> Blocks | None:

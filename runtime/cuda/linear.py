@@ -16,12 +16,13 @@ def product(
     fields: Fields,
     bias: tl.tensor,
     out: tl.tensor,
-    routes: tl.tensor,  # see `experts.group`; without them, one expert takes every row
+    routes: tl.tensor,  # see `experts.group`; without them, each of the HEADS takes every row
     rows: tl.tensor,
     width: tl.tensor,
     depth: tl.tensor,
     FORMAT: tl.constexpr,  # of a packed weight
     REPEATS: tl.constexpr,  # how many rows of `out` come from each row of `x`
+    HEADS: tl.constexpr,  # which lie side by side in a row of `x` and of `out`
     SCALE: tl.constexpr,
     GATED: tl.constexpr,
     FUNCTION: tl.constexpr,
@@ -38,6 +39,8 @@ def product(
     if routes is not None:
         own = routes + tl.program_id(2) * (rows + 2)
         column, rows = column + tl.load(own) * width, tl.load(own + 1)
+    if HEADS > 1:
+        column += tl.program_id(2) * width
     if GATED:
         width //= 2
     BLOCK: tl.constexpr = COLUMN_BLOCK // 2 if GATED else COLUMN_BLOCK
@@ -48,6 +51,8 @@ def product(
         real = row < rows
         if routes is not None:
             row = tl.load(own + 2 + row, real, 0)
+        if HEADS > 1:
+            row = row * HEADS + tl.program_id(2)
         inputs = x + (row // REPEATS)[None, :].to(tl.int64) * depth
         # The weights are the left side, which is the one that tensor cores take from registers.
         sums = tl.zeros([COLUMN_BLOCK, ROW_BLOCK], tl.float32)

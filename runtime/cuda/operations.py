@@ -153,6 +153,13 @@ class CudaOperations(TorchOperations):
         self._product(x, matrix, out, blocks, scale, add=out is add_to, routes=routes)
         return out
 
+    def linear_by_head(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if not self._tuning.product(len(x), matrix):
+            return super().linear_by_head(x, matrix)
+        out = x.new_empty(len(x), matrix.experts * matrix.outputs)
+        self._product(x, matrix, out, self._tuning.routed(len(x), matrix))
+        return out
+
     def rotate_and_store(
         self,
         heads: Heads,
@@ -161,12 +168,10 @@ class CudaOperations(TorchOperations):
         values: Tensor | None = None,
         *,
         norms: HeadNorms | None = None,
-        common_key: Tensor | None = None,
     ) -> Tensor:
         out, block = queries.new_empty(len(queries), heads.queries * heads.size), 8
         programs = cdiv(heads.queries, block) + (0 if keys is None else cdiv(heads.kv, block))
-        common = 0 if common_key is None else common_key.shape[1]
-        keys, values, common_key = (queries if x is None else x for x in (keys, values, common_key))
+        keys, values = (queries if x is None else x for x in (keys, values))
         cos, sin = self._angles(heads) or (self._absent, self._absent)
         _launch(
             rotation.rotate_and_store,
@@ -174,7 +179,6 @@ class CudaOperations(TorchOperations):
             queries=queries,
             keys=keys,
             values=values,
-            common_key=common_key,
             out=out,
             slots=self.rows.slots[self.layout[heads].table],
             cosines=cos,
@@ -185,39 +189,46 @@ class CudaOperations(TorchOperations):
             QUERY_STRIDE=queries.stride(0),
             KEY_STRIDE=keys.stride(0),
             VALUE_STRIDE=values.stride(0),
-            COMMON_STRIDE=common_key.stride(0),
             ANGLE_STRIDE=cos.stride(0),
             HEADS=heads.queries,
             KV_HEADS=heads.kv,
             SIZE=heads.size,
             VALUE_SIZE=heads.value_size,
-            COMMON=common,
             PAIRS=cos.shape[1] if heads.rope else 0,
             NORMS=len(norms.weights) if norms else 0,
             HADAMARD_STAGES=self._hadamard_size(heads).bit_length() - 1,
             HEAD_BLOCK=block,
             SIZE_BLOCK=block_for(heads.size),
+            VALUE_BLOCK=block_for(heads.value_size),
             **self._paging(heads),
         )
         return out
 
-    def attend(self, heads: Heads, queries: Tensor, sinks: Tensor | None = None) -> Tensor:
+    def attend(
+        self,
+        heads: Heads,
+        queries: Tensor,
+        sinks: Tensor | None = None,
+        latent_queries: Tensor | None = None,
+    ) -> Tensor:
         own, rows, size = self._sections, len(queries), heads.value_size
         out, blocks = queries.new_empty(rows, heads.queries * size), self._tuning.attention(rows)
         means = queries.new_empty(self._parts, heads.queries, size, dtype=torch.float32)
-        table = self.layout[heads].table
+        table, group = self.layout[heads].table, self._tuning.group(heads)
         shared = {
             "out": out,
             "means": means,
             "log_totals": means.new_empty(self._parts, heads.queries),
             "first_parts": own.first_parts,
+            "HEADS": heads.queries,
             "VALUE_SIZE": size,
             "VALUE_BLOCK": block_for(size),
         }
         _launch(
             attention.attend,
-            (heads.kv, self._tuning.tiles + min(rows, 3 * self._tuning.tiles)),
+            (heads.queries // group, self._tuning.tiles + min(rows, 3 * self._tuning.tiles)),
             queries=queries,
+            latent_queries=None if latent_queries is None else latent_queries.contiguous(),
             positions=own.positions,
             work=own.work,
             sinks=sinks,
@@ -228,7 +239,7 @@ class CudaOperations(TorchOperations):
             SOFTCAP=heads.softcap,
             WINDOW=heads.window or 0,
             KV_HEADS=heads.kv,
-            GROUP=heads.group,
+            GROUP=group,
             SIZE=heads.size,
             QUERY_BLOCK=blocks.sizes[0],
             KEY_BLOCK=blocks.sizes[1],
@@ -242,7 +253,6 @@ class CudaOperations(TorchOperations):
         _launch(
             attention.combine,
             (rows, cdiv(heads.queries, head_block)),
-            HEADS=heads.queries,
             PART_BLOCK=part_block,
             HEAD_BLOCK=head_block,
             **shared,
@@ -431,9 +441,10 @@ class CudaOperations(TorchOperations):
         rows, (height, columns, depth) = len(out), blocks.sizes
         # An expert's programs loop if it has more than its share of the rows.
         groups = max(len(routes.table), 1) if routes else 1
+        heads = 1 if routes else matrix.experts
         _launch(
             linear.product,
-            (cdiv(rows, groups * height), cdiv(matrix.outputs, columns), groups),
+            (cdiv(rows, groups * height), cdiv(matrix.outputs, columns), groups * heads),
             x=x.contiguous(),
             weight=matrix.weight,
             bias=matrix.bias,
@@ -441,8 +452,9 @@ class CudaOperations(TorchOperations):
             routes=routes.table if routes else None,
             rows=rows,
             width=matrix.outputs,
-            depth=x.shape[1],
+            depth=matrix.inputs,
             REPEATS=rows // max(1, len(x)),
+            HEADS=heads,
             SCALE=float(scale),
             GATED=matrix.gate is not None,
             ADD=add,

@@ -10,26 +10,8 @@ SMALLEST_MAGNITUDE = tl.constexpr(int8_cache.SMALLEST_MAGNITUDE)
 
 
 @triton.jit
-def _read(
-    own: tl.tensor,
-    common: tl.tensor,
-    head: tl.tensor,
-    at: tl.tensor,
-    inside: tl.tensor,
-    SIZE: tl.constexpr,
-    COMMON: tl.constexpr,
-) -> tl.tensor:
-    """Every head's first COMMON dimensions are the same, and lie apart."""
-    x = tl.load(own + head * (SIZE - COMMON) + at - COMMON, inside & (at >= COMMON), 0)
-    if COMMON > 0:
-        x += tl.load(common + at + 0 * head, inside & (at < COMMON), 0)
-    return x.to(tl.float32)
-
-
-@triton.jit
 def _prepare(
     own: tl.tensor,
-    common: tl.tensor,
     weight: tl.tensor,
     cosines: tl.tensor,
     sines: tl.tensor,
@@ -38,18 +20,17 @@ def _prepare(
     at: tl.tensor,
     inside: tl.tensor,
     SIZE: tl.constexpr,
-    COMMON: tl.constexpr,
     NORMED: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> tl.tensor:
-    x = _read(own, common, head, at, inside, SIZE, COMMON)
+    x = tl.load(own + head * SIZE + at, inside, 0).to(tl.float32)
     if NORMED:
         scale = tl.rsqrt(tl.sum(x * x, 1)[:, None] / SIZE + epsilon)
         x *= scale * tl.load(weight + at, at < SIZE, 0)
     if PAIRS > 0:
         is_first, turns = at < PAIRS, at < 2 * PAIRS
         partner = tl.where(is_first, at + PAIRS, at - PAIRS)
-        other = _read(own, common, head, partner, inside & turns, SIZE, COMMON)
+        other = tl.load(own + head * SIZE + partner, inside & turns, 0).to(tl.float32)
         if NORMED:
             other *= scale * tl.load(weight + partner, turns, 0)
         cos, sin = tl.load(cosines + at % PAIRS, turns, 1), tl.load(sines + at % PAIRS, turns, 0)
@@ -81,7 +62,6 @@ def rotate_and_store(
     queries: tl.tensor,
     keys: tl.tensor,  # If there are none, the grid must have no programs for them.
     values: tl.tensor,
-    common_key: tl.tensor,
     out: tl.tensor,
     cache: tl.tensor,
     key_scales: tl.tensor,  # Only an int8 cache has scales.
@@ -95,7 +75,6 @@ def rotate_and_store(
     QUERY_STRIDE: tl.constexpr,
     KEY_STRIDE: tl.constexpr,
     VALUE_STRIDE: tl.constexpr,
-    COMMON_STRIDE: tl.constexpr,
     ANGLE_STRIDE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     SCALE_STRIDE: tl.constexpr,
@@ -104,12 +83,12 @@ def rotate_and_store(
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
-    COMMON: tl.constexpr,
     PAIRS: tl.constexpr,
     NORMS: tl.constexpr,  # how many of queries, keys and values have one
     HADAMARD_STAGES: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     SIZE_BLOCK: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr,
 ) -> None:
     """Some query heads of one row, or some of its kv heads. A slot of -1 is padding."""
     row, at = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE_BLOCK)[None, :]
@@ -120,7 +99,6 @@ def rotate_and_store(
         is_query = (head < HEADS) & (at < SIZE)
         query = _prepare(
             queries + row * QUERY_STRIDE,
-            common_key,
             norms,
             cosines,
             sines,
@@ -129,7 +107,6 @@ def rotate_and_store(
             at,
             is_query,
             SIZE=SIZE,
-            COMMON=0,
             NORMED=NORMS > 0,
             PAIRS=PAIRS,
         )
@@ -141,10 +118,10 @@ def rotate_and_store(
         kv_head, slot = head - FIRST_KV, tl.load(slots + row).to(tl.int64)
         is_real = (kv_head < KV_HEADS) & (slot + tl.zeros_like(kv_head) >= 0)
         page, token = cache + slot // PAGE * PAGE_STRIDE, kv_head * PAGE + slot % PAGE
-        is_key, is_value = is_real & (at < SIZE), is_real & (at < VALUE_SIZE)
+        column = tl.arange(0, VALUE_BLOCK)[None, :]
+        is_key, is_value = is_real & (at < SIZE), is_real & (column < VALUE_SIZE)
         key = _prepare(
             keys + row * KEY_STRIDE,
-            common_key + row * COMMON_STRIDE,
             norms + SIZE,
             cosines,
             sines,
@@ -153,23 +130,20 @@ def rotate_and_store(
             at,
             is_key,
             SIZE=SIZE,
-            COMMON=COMMON,
             NORMED=NORMS > 1,
             PAIRS=PAIRS,
         )
         key = _hadamard(key, at, HADAMARD_STAGES)
         value = _prepare(
             values + row * VALUE_STRIDE,
-            common_key,
             norms + 2 * SIZE,
             cosines,
             sines,
             epsilon,
             kv_head,
-            at,
+            column,
             is_value,
             SIZE=VALUE_SIZE,
-            COMMON=0,
             NORMED=NORMS > 2,
             PAIRS=0,
         )
@@ -178,4 +152,4 @@ def rotate_and_store(
             key = _encode(key, key_scales + scale_offset, is_real)
             value = _encode(value, value_scales + scale_offset, is_real)
         tl.store(page + token * SIZE + at, key, is_key)
-        tl.store(page + KV_HEADS * PAGE * SIZE + token * VALUE_SIZE + at, value, is_value)
+        tl.store(page + KV_HEADS * PAGE * SIZE + token * VALUE_SIZE + column, value, is_value)

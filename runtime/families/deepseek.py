@@ -11,7 +11,7 @@ from runtime.families.rope import pairs_to_halves, read_rope
 from runtime.geometry import Routing
 from runtime.layers.attention import LatentAttention
 from runtime.layers.feed_forward import MLP, Experts
-from runtime.layers.linear import fuse
+from runtime.layers.linear import Linear, fuse
 from runtime.layers.parameters import Norm
 from runtime.layers.residual import Block, Layer, Normed, Sum
 from runtime.weights.scope import Scope
@@ -93,28 +93,29 @@ def _feed_forward(model: Blueprint, scope: Scope, index: int) -> Block:
 
 
 def _latent_attention(model: Blueprint, scope: Scope) -> LatentAttention:
-    """Each head's rotated part is moved to its front, where `Rope` has it."""
     config = model.config
     count, bias, rank = config.num_attention_heads, config.attention_bias, config.kv_lora_rank
     plain, turned, value_size = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
     size, query_rank = plain + turned, config.q_lora_rank
     config.expect(qk_head_dim=size, head_dim=turned, num_key_value_heads=count)
-    if value_size > size:
-        raise Unsupported("its values are wider than its keys")
+    if rank % 2:
+        raise Unsupported(f"its latent has the odd size {rank}")
     scale = size**-0.5 * _yarn_magnitude(config.rope_parameters) ** 2
-    heads = model.heads(read_rope(config, turned), size=size, value_size=value_size, scale=scale)
+    rope = read_rope(config, turned)
+    heads = model.heads(rope, kv=1, size=turned, value_size=rank, scale=scale, latent=True)
     paired = pairs_to_halves if config.rope_interleave else torch.clone
 
     name = "q_b_proj" if query_rank else "q_proj"
     rows = torch.arange(count * size).view(count, size)
-    order = torch.cat([paired(rows[:, plain:]), rows[:, :plain]], dim=1).flatten()
+    order = torch.cat([paired(rows[:, plain:]).flatten(), rows[:, :plain].flatten()])
     queries = model.linear(scope / name, count * size, query_rank or model.width).take(order)
     first = model.linear(scope / "q_a_proj", query_rank, bias=bias) if query_rank else queries
 
     order = torch.cat([torch.arange(rank), paired(torch.arange(rank, rank + turned))])
     latent = model.linear(scope / "kv_a_proj_with_mqa", rank + turned, bias=bias).take(order)
     rows = torch.arange(count * (plain + value_size)).view(count, -1)
-    order = torch.cat([rows[:, :plain].flatten(), rows[:, plain:].flatten()])
+    kv = scope.tensor("kv_b_proj.weight", rows.numel(), rank)
+    keys, values = kv.take(rows[:, :plain].flatten()), kv.take(rows[:, plain:].flatten())
 
     def norm(name: str, width: int) -> Norm:
         return Norm(scope.tensor(f"{name}.weight", width), LATENT_EPSILON)
@@ -122,11 +123,11 @@ def _latent_attention(model: Blueprint, scope: Scope) -> LatentAttention:
     return LatentAttention(
         heads,
         compress=fuse([first, latent]),
-        widths=(first.weight.shape[0], rank, turned),
         query_norm=norm("q_a_layernorm", query_rank) if query_rank else None,
         expand_queries=queries if query_rank else None,
         kv_norm=norm("kv_a_layernorm", rank),
-        expand_kv=model.linear(scope / "kv_b_proj", rows.numel(), rank).take(order),
+        absorb_keys=Linear(keys.transposed(count), heads=count),
+        expand_values=Linear(values, heads=count),
         output=model.output(scope / "o_proj", count * value_size, bias),
     )
 

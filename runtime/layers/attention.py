@@ -42,23 +42,31 @@ class Attention:
 
 @dataclass(eq=False)
 class LatentAttention:
-    """DeepSeek's multi-head latent attention. Its keys and values are cached expanded."""
+    """DeepSeek's multi-head latent attention, in its absorbed form.
 
-    heads: Heads
-    compress: Linear  # to the queries or their latent, the kv latent, and the rotated key
-    widths: tuple[int, int, int]  # of those three
+    A head's key and value are linear in a latent that all heads share. So the key's matrix is
+    applied to the query, and the value's to the result, and all heads attend to the latent itself.
+    """
+
+    heads: Heads  # Their key is the rotated part that all heads share, and their value the latent.
+    compress: Linear  # to the queries or their latent, the kv latent, and that key
     query_norm: Norm | None
-    expand_queries: Linear | None
+    expand_queries: Linear | None  # Queries are every head's rotated part, and then their rest.
     kv_norm: Norm
-    expand_kv: Linear  # to the unrotated part of every head's key, then every head's value
+    absorb_keys: Linear  # by head, from the rest of a query to the latent's space
+    expand_values: Linear  # by head, from that space to a value
     output: Linear
 
     def __call__(self, ops: Operations, x: Rows, add_to: Rows = None) -> Rows:
         heads = self.heads
-        queries, latent, rotated_key = ops.split(self.compress(ops, x), self.widths)
+        query_width = self.compress.weight.shape[0] - heads.score_size
+        widths = query_width, heads.value_size, heads.size
+        queries, latent, key = ops.split(self.compress(ops, x), widths)
         if self.query_norm and self.expand_queries:
             queries = self.expand_queries(ops, self.query_norm(ops, queries))
-        widths = heads.kv * (heads.size - self.widths[2]), heads.kv * heads.value_size
-        keys, values = ops.split(self.expand_kv(ops, self.kv_norm(ops, latent)), widths)
-        queries = ops.rotate_and_store(heads, queries, keys, values, common_key=rotated_key)
-        return self.output(ops, ops.attend(heads, queries), add_to)
+        sizes = heads.size, self.absorb_keys.weight.shape[1]
+        rotated, rest = ops.split(queries, [heads.queries * size for size in sizes])
+        self.kv_norm(ops, latent, in_place=True)
+        rotated = ops.rotate_and_store(heads, rotated, key, latent)
+        mixed = ops.attend(heads, rotated, latent_queries=self.absorb_keys(ops, rest))
+        return self.output(ops, self.expand_values(ops, mixed), add_to)

@@ -35,6 +35,7 @@ class Linear:
     gate: Activation | None = None  # If it is set, the first half of the outputs gates the second.
     experts: int = 1
     role: Role = Role.LAYER
+    heads: int = 1  # Each has a matrix, as experts do, for its own part of the inputs and outputs.
 
     @property
     def parameters(self) -> int:
@@ -68,11 +69,13 @@ class Linear:
     def load(self, ops: Operations) -> None:
         parts = self._split(ops.precision)
         gate = self.gate if len(parts) == 1 else None
+        stacked = self.experts * self.heads
         self._parts: list[_Part] = []
         for weight, bias in parts:
-            order = weight.layout.order if weight.layout else ()
+            own = weight.layout.order if weight.layout else ()
+            order = [head * len(own) + at for head in range(self.heads) for at in own]
             biases = bias.whole() if bias else None
-            matrix = ops.matrix(weight.as_stored(), biases, experts=self.experts, gate=gate)
+            matrix = ops.matrix(weight.as_stored(), biases, experts=stacked, gate=gate)
             self._parts.append(_Part(matrix, ops.indices(order) if order else None))
 
     def share(self, other: "Linear") -> None:
@@ -84,6 +87,8 @@ class Linear:
     ) -> Rows:
         def product(part: _Part, scale: float = 1.0, add_to: Rows = None) -> Rows:
             inputs = x if part.order is None else ops.select(x, part.order)
+            if self.heads > 1:
+                return ops.linear_by_head(inputs, part.matrix)
             return ops.linear(inputs, part.matrix, scale=scale, add_to=add_to, routes=routes)
 
         if len(self._parts) == 1:
@@ -111,9 +116,9 @@ class Linear:
         runs, layout = self.weight.runs, self.weight.layout
         if len(runs) == 1 and not (self.role is Role.TABLE and layout and layout.order):
             return [self]
-        # Every expert must be cut alike, and a table cannot be cut or reordered at all.
+        # Every expert must be cut alike. Heads cannot be cut, nor a table cut or reordered.
         one_experts_runs = runs[: len(runs) // self.experts]
-        if self.role is Role.TABLE or runs != one_experts_runs * self.experts:
+        if self.role is Role.TABLE or self.heads > 1 or runs != one_experts_runs * self.experts:
             return [replace(self, weight=self.weight.unpacked())]
         rows = torch.arange(self.weight.shape[0]).view(self.experts, -1)
         cuts = rows.split([run.rows for run in one_experts_runs], dim=1)

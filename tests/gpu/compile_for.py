@@ -17,18 +17,20 @@ from triton.runtime.jit import JITFunction
 from logits import kernel
 from logits.settings import Sampling
 from runtime.batch import Span, flatten
+from runtime.cuda.blocks import Tuning
 from runtime.cuda.operations import CudaOperations
 from runtime.geometry import GELU, SILU, Convolution, Geometry, Heads, Recurrence, Rope, Routing
 from runtime.operations import HeadNorms, Precision
 from tests.packed import LAYOUTS, random_weight
 
 CPU = torch.device("cpu")
+EVERY_KERNEL = os.environ.get("EVERY_KERNEL")
 ROPE = Rope((1.0,) * 32)
 ATTENTION = {
     "llama": Heads(32, 8, 128, 128, 0.1, ROPE),
     "qwen3.5, with every option": Heads(16, 2, 256, 256, 0.1, ROPE, 4096, 50.0, sinks=True),
     "gemma 4": Heads(32, 4, 512, 512, 1.0, ROPE),
-    "deepseek": Heads(128, 128, 192, 128, 0.1, ROPE),
+    "deepseek": Heads(128, 1, 64, 512, 0.1, ROPE, latent=True),
 }
 DELTA_NET = Recurrence(32, 16, 128, 128, delta_rule=True)
 MAMBA = Recurrence(64, 8, 128, 64, delta_rule=False)
@@ -38,7 +40,7 @@ ROUTING = Routing(256, 8, sigmoid=True, groups=8, chosen_groups=4)
 
 def operations(geometry, dtype, int8_cache=False):
     ops = CudaOperations(geometry, Precision(dtype, int8_cache=int8_cache), CPU)
-    ops._tuning.shared_memory = int(sys.argv[2]) << 10
+    ops._tuning = Tuning(geometry, dtype, CPU, int(sys.argv[2]) << 10)
     ops.allocate_cache(10, 1)
     return ops
 
@@ -50,24 +52,26 @@ def begin(ops, rows):
 
 def attention(heads, dtype, int8_cache=False, batches=(1, 70, 300)):
     geometry = Geometry((replace(heads), replace(heads), heads))  # A window then has its own page.
-    ops, common = operations(geometry, dtype, int8_cache), heads.size - heads.value_size
+    ops = operations(geometry, dtype, int8_cache)
     for rows in batches:
         zeros = begin(ops, rows)
         queries = ops.rotate_and_store(
             heads,
             zeros(heads.queries * heads.size),
+            zeros(heads.kv * heads.size),
             zeros(heads.kv * heads.value_size),
-            zeros(heads.kv * heads.value_size),
-            norms=None if common else HeadNorms(torch.zeros(3, heads.size), 1e-6),
-            common_key=zeros(common) if common else None,
+            norms=None if heads.latent else HeadNorms(torch.zeros(3, heads.size), 1e-6),
         )
-        ops.attend(heads, queries, torch.zeros(heads.queries) if heads.sinks else None)
+        sinks = torch.zeros(heads.queries) if heads.sinks else None
+        latent_queries = zeros(heads.queries * heads.value_size) if heads.latent else None
+        ops.attend(heads, queries, sinks, latent_queries)
 
 
 def products(dtype, layout):
     ops = operations(Geometry((ATTENTION["llama"],)), dtype)
     dense = ops.matrix(random_weight(layout, 512, 512), gate=SILU)
     experts = ops.matrix(random_weight(layout, 4 * 64, 512), experts=4, gate=GELU)
+    by_head = ops.matrix(random_weight(layout, 4 * 128, 128), experts=4)
     router = ops.matrix(random_weight(None, 256, 512))
     for rows in (1, 48, 70, 300):
         x = begin(ops, rows)(512)
@@ -75,6 +79,8 @@ def products(dtype, layout):
         _, weights = ops.choose(x, router, ROUTING, torch.zeros(2, 256))
         routes = ops.group(torch.zeros(rows, 1, dtype=torch.int32), 4)
         ops.combine(ops.linear(x, experts, routes=routes), weights, routes)
+        if rows == 1 or EVERY_KERNEL:
+            ops.linear_by_head(x, by_head)
 
 
 def recurrences(dtype):
@@ -100,12 +106,12 @@ def main():
     dtype = torch.bfloat16 if target.arch >= 80 else torch.float16
     for heads in ATTENTION.values():
         attention(heads, dtype)
-    if os.environ.get("EVERY_KERNEL"):
+    if EVERY_KERNEL:
         for heads in ATTENTION.values():
             attention(heads, dtype, int8_cache=True)
     else:
         attention(ATTENTION["llama"], dtype, int8_cache=True, batches=[1])
-    for name in LAYOUTS if os.environ.get("EVERY_KERNEL") else ["Q4_K"]:
+    for name in LAYOUTS if EVERY_KERNEL else ["Q4_K"]:
         products(dtype, LAYOUTS[name])
     products(dtype, None)
     recurrences(dtype)

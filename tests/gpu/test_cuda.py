@@ -106,6 +106,30 @@ def test_an_int8_cache_matches_the_reference(heads):
         assert families.relative_errors(ours, expected).max() < 2e-3
 
 
+@pytest.mark.parametrize("int8_cache", [False, True])
+def test_latent_attention_matches_the_reference_when_its_heads_and_keys_are_split(int8_cache):
+    torch.manual_seed(0)
+    heads = Heads(18, 1, 8, 300, 0.06, Rope((1.0, 0.3)), latent=True)  # too many for one program
+    precision = Precision(torch.float32, int8_cache=int8_cache)
+    widths = [heads.queries * heads.size, heads.size, heads.value_size]
+    spans = [Span([0] * 2, 256, range(9), 0), Span([0], 0, [9], 0)]
+    earlier, qkv = (torch.randn(rows, sum(widths), device=DEVICE) for rows in (256, 3))
+    latent_queries = torch.randn(3, heads.queries * heads.value_size, device=DEVICE)
+    ours, reference = (
+        kind(Geometry((heads,)), precision, DEVICE) for kind in (CudaOperations, TorchOperations)
+    )
+    reference.allocate_cache(10)
+    reference.cache.view(torch.int8).fill_(-1)  # These bytes are NaN as any kind of float.
+    reference.begin(flatten([Span([0] * 256, 0, range(8), 0)]))
+    reference.rotate_and_store(heads, *earlier.split(widths, dim=1))
+    ours.cache, results = reference.cache.clone(), []
+    for ops in (ours, reference):
+        ops.begin(flatten(spans))
+        queries = ops.rotate_and_store(heads, *qkv.split(widths, dim=1))
+        results.append(ops.attend(heads, queries, latent_queries=latent_queries))
+    assert families.relative_errors(*results).max() < (2e-3 if int8_cache else 1e-5)
+
+
 # Between them, these have every kind of layer. A GPU runs all the families, further down.
 KINDS = [
     "llama/odd sizes",
@@ -204,6 +228,17 @@ def test_products_match_the_reference(routed, rows, layout):
         routes = ops.group(choices, count) if routed else None
         results.append(ops.linear(x, matrix, scale=0.5, routes=routes))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("layout", [None, LAYOUTS["Q4_K"]], ids=["plain", "packed"])
+@pytest.mark.parametrize("rows", [3, 40, 300])
+def test_each_head_has_a_product_of_its_own(rows, layout):
+    ops = CudaOperations(Geometry((PLAIN,)), FLOAT32, DEVICE)
+    weight = random_weight(layout, 3 * 20, 70)
+    x = torch.randn(rows, 3 * 70, generator=torch.Generator().manual_seed(0))
+    expected = x @ torch.block_diag(*weight.whole().chunk(3)).T
+    ours = ops.linear_by_head(x.to(DEVICE), ops.matrix(weight, experts=3))
+    torch.testing.assert_close(ours.cpu(), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

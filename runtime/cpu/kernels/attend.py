@@ -16,17 +16,20 @@ from runtime.cpu.target import TILE_ROWS
 from runtime.cpu.tiles import Grid
 from runtime.cpu.vectors import LOG2_E, store_one
 from runtime.cpu.views import View
+from runtime.geometry import Heads
 
 # Each segment has a softmax of its own, and they are merged in order even if one task takes them
 # all. Like blocks they lie at fixed positions, so splitting changes no bit of the result.
 SEGMENT = 4 * BLOCK
 TASK_QUERIES = 4 * TILE_ROWS
+FEWEST_LATENT_QUERIES = 5  # Fewer would not pay for reading and transposing the values again.
 ENOUGH_TASKS = 4  # for each thread; with so many, the keys are not split
 MOST_PARTIALS = 1024  # rows times segments
 
 
 class Arguments(NamedTuple):
     queries: Address
+    latent_queries: View  # They may be absent.
     target: View
     pages: Pages
     sinks: Address
@@ -44,6 +47,14 @@ class Split(NamedTuple):
     row_tasks: int
     key_tasks: int  # 1, or one for each segment
     first_segment: int
+
+
+def task_group(heads: Heads, threads: int) -> int:
+    """How many of a row's queries one task takes. The parts of latent attention's one group pass
+    for kv heads that lie in the same place, so that one short sequence can occupy several threads.
+    """
+    share = -(-heads.queries // threads)
+    return heads.subgroup(min(max(share, FEWEST_LATENT_QUERIES), TASK_QUERIES))
 
 
 def scratch_size(group: int, padded_head: int) -> int:

@@ -1,4 +1,6 @@
-"""Linear layers. A task is a few panels of the weight, for every row or for one expert's."""
+"""Linear layers. A task is a few panels of the weight, for every row, or for one expert's or one
+head's.
+"""
 
 from typing import NamedTuple
 
@@ -24,7 +26,7 @@ class Arguments(NamedTuple):
     target: View
     weight: Address
     bias: Address
-    groups: Address  # of rows, by expert
+    groups: Address  # of rows, by expert; without them, each copy of the rows is a head's
     product: Address  # the function that multiplies by this matrix, if it is packed
     quantized: bool  # whether the source comes from `quantize`
     depth: int
@@ -41,7 +43,7 @@ class Arguments(NamedTuple):
 def count_tasks(op: Arguments, context: Context) -> int:
     if not count_rows(op.source, context):
         return 0
-    return int(op.column_tasks * (active_experts(op.groups) if op.groups else 1))
+    return int(op.column_tasks * (active_experts(op.groups) if op.groups else op.source.fanout))
 
 
 @kernel
@@ -49,7 +51,8 @@ def _locate(op: Arguments, context: Context, task: int) -> tuple[int, int, int]:
     """A task's first column among those of all the experts, its first row, and its rows."""
     group, part = divmod(task, op.column_tasks)
     if not op.groups:
-        return task * TASK_COLUMNS, 0, count_rows(op.source, context)
+        rows = count_rows(op.source, context) // op.source.fanout
+        return task * TASK_COLUMNS, group * rows, rows
     expert, first, rows = expert_rows(op.groups, min(group, active_experts(op.groups) - 1))
     return (expert * op.column_tasks + part) * TASK_COLUMNS, first, rows
 

@@ -27,7 +27,6 @@ class Arguments(NamedTuple):
     queries: View
     keys: View  # They and the values may be absent.
     values: View
-    common_key: View  # It may be absent.
     target: View
     pages: Pages
     first_angle: int
@@ -89,12 +88,11 @@ def _store_key_and_value(
     op: Arguments, context: Context, row: int, head: int, scratch: Pointer
 ) -> None:
     slots, kind = context.batch.slots[op.pages.table], op.pages.kind
-    size, common = op.pages.size, op.common_key.width
+    size = op.pages.size
     page, token = divmod(slots[row], PAGE_SIZE)
     keys = head_keys(op.pages, page, head)
     key_scales, value_scales = scales_after(op.pages, keys)
-    _copy(floats(op.common_key, row), scratch, common)
-    _copy(floats(op.keys, row) + head * (size - common), scratch + common, size - common)
+    _copy(floats(op.keys, row) + head * size, scratch, size)
     _prepare(op, context, row, scratch, KEY)
     if is_byte(op.pages.kind):
         key_scales[token] = encode(scratch, size, LARGEST_CODE, scratch)
@@ -127,5 +125,5 @@ def run_task(op: Arguments, context: Context, row: int, scratch: Pointer) -> Non
             query = target + ((head * context.rows + row) * group + member) * size
             for at in range(size):
                 store_one(query + at, scratch[at] * scale)
-        if op.keys.address:
+        if op.keys.address and (head == 0 or op.pages.head_stride):
             _store_key_and_value(op, context, row, head, scratch)
