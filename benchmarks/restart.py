@@ -10,7 +10,6 @@ import argparse
 import json
 import os
 import random
-import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -88,8 +87,7 @@ def main():
         )
         with restarted(args.model, folder, flags) as server:
             for label, gaps in zip(("alone", "beside"), gaps_beside(server, text), strict=True):
-                median, longest = statistics.median(gaps) * 1e3, max(gaps) * 1e3
-                print(f"a stream's gaps, {label}: median {median:.0f} ms, longest {longest:.0f} ms")
+                print(f"a stream's longest gap, {label}: {max(gaps) * 1e3:.0f} ms")
 
 
 if __name__ == "__main__":
