@@ -40,7 +40,9 @@ class Hit(NamedTuple):
 class Cache:
     def __init__(self, storage: Storage, tiers: Tiers | None = None) -> None:
         self.sliding = storage.sliding
-        self.slots = StateSlots(storage.slots, storage.copy_state, self._snapshot_evicted)
+        self.slots = StateSlots(
+            storage.slots, storage.copy_state, self._snapshot_evicted, self._before_state_write
+        )
         self.pages = PagePool(storage.pages, self.sliding.pages, self._copy_pages, self._evicted)
         self.loaded_tokens = 0  # from the lower tiers, since the start
         self._storage = storage
@@ -97,8 +99,8 @@ class Cache:
         """Whether it can run now. If not, it must start again, with whatever did arrive."""
         load.stop()
         if not load.is_whole:
-            if not load.missed:  # The store hangs or fails, and would do so again.
-                sequence.may_load = False
+            # After a miss a shorter load may succeed. A store that hangs would do so again.
+            sequence.load_attempts = sequence.load_attempts - 1 if load.missed else 0
             return False
         cached, start, position, replayed, _ = load.plan
         self.loaded_tokens += position - cached
@@ -251,11 +253,13 @@ class Cache:
         if self._tiers:
             self._tiers.save_evicted(block)
 
-    def _snapshot_evicted(self, snapshot: Snapshot, is_spare: bool) -> None:
+    def _snapshot_evicted(self, snapshot: Snapshot) -> None:
         if self._tiers:
-            if not is_spare:
-                self._tiers.save_evicted(snapshot)
-            self._tiers.saver.finish(Location(slot=snapshot.slot))
+            self._tiers.save_evicted(snapshot)
+
+    def _before_state_write(self, slot: int) -> None:
+        if self._tiers:
+            self._tiers.saver.finish(Location(slot=slot))
 
     def _snapshot_marks(self, sequence: Sequence) -> set[int]:
         """A state in the lower tiers can resume only where a page ends."""

@@ -42,7 +42,7 @@ class Sequence:
     names: Names | None = None  # of its entries in those tiers
     saved: int = 0  # how many of its pages have been offered to them
     load: PrefixLoad | None = None  # While it is set, the sequence has its pages but does not run.
-    may_load: bool = True  # until a load hangs or fails
+    load_attempts: int = 3  # how many more loads may fail before it computes instead
     _final_ids: "array[int]" = field(default_factory=lambda: array("q"))  # of full, computed pages
 
     @property

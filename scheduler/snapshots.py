@@ -34,11 +34,13 @@ class StateSlots:
         self,
         size: int,
         copy_state: Callable[[int, int], None],
-        on_eviction: Callable[[Snapshot, bool], None],
+        on_eviction: Callable[[Snapshot], None],
+        before_write: Callable[[int], None],
     ) -> None:
         self.size = size
         self._copy_state = copy_state
-        self._on_eviction = on_eviction  # It is also told whether the snapshot was spare.
+        self._on_eviction = on_eviction  # It is not told of spare snapshots.
+        self._before_write = before_write
         self._free = list(reversed(range(size)))
         self._by_page: dict[Page, list[Snapshot]] = {}
         self._by_use = EvictionQueue[Snapshot](PROTECTED_SHARE * size)
@@ -72,6 +74,7 @@ class StateSlots:
             return self._allocate()
         if source.given_up_by == sequence_id:  # Requeuing must not crowd out others' snapshots.
             self._remove(source)
+            self._before_write(source.slot)
             return source.slot
         self._by_use.add(source)
         return self._copy(source.slot)
@@ -115,14 +118,16 @@ class StateSlots:
     def _allocate(self) -> int:
         if not self._free:
             self._drop(self._by_use.oldest())
+        self._before_write(self._free[-1])
         return self._free.pop()
 
     def _drop(self, snapshot: Snapshot) -> None:
+        if not self._by_use.is_spare(snapshot):
+            self._on_eviction(snapshot)
         self._remove(snapshot)
         self.release(snapshot.slot)
 
     def _remove(self, snapshot: Snapshot) -> None:
-        self._on_eviction(snapshot, self._by_use.is_spare(snapshot))
         self._by_use.forget(snapshot)
         self._by_page[snapshot.page].remove(snapshot)
         if not self._by_page[snapshot.page]:

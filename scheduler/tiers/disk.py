@@ -65,6 +65,10 @@ class DiskStore(Store):
         self._writer = threading.Thread(target=self._keep_writing, name="disk", daemon=True)
         self._writer.start()
 
+    @property
+    def is_behind(self) -> bool:
+        return self._unwritten_bytes >= MOST_UNWRITTEN
+
     def __contains__(self, name: str) -> bool:
         return name in self._unwritten or name in self._names
 
@@ -79,14 +83,14 @@ class DiskStore(Store):
 
     def put(self, name: str, data: np.ndarray, rank: float) -> None:
         with self._lock:
-            if name not in self and self._unwritten_bytes < MOST_UNWRITTEN:
+            if name not in self:
                 self._unwritten[name], self._changes.added[name] = data, rank
                 self._unwritten_bytes += data.nbytes
         self._wake.set()
 
     def touch(self, ranks: Mapping[str, float]) -> None:
         with self._lock:
-            self._changes.touched |= ranks
+            self._changes.touched |= {name: rank for name, rank in ranks.items() if name in self}
 
     def close(self) -> None:
         self._is_closing = True

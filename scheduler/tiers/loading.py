@@ -61,6 +61,11 @@ class PrefixLoad:
         """After this it writes nothing, even if a disk that hangs has yet to answer it."""
         with self._lock:
             self._is_stopped = True
+        self.future.cancel()
+
+    @property
+    def is_stuck(self) -> bool:
+        return self._is_stopped and not self.future.done()
 
     def _run(self, fence: Fence) -> None:
         try:

@@ -50,7 +50,8 @@ class Saver:
         for store in stores:
             store.touch({entry.name: entry.rank for entry in entries})
         for entry in entries:
-            if any(entry.name not in store for store in stores):
+            pending = self._by_name.get(entry.name)
+            if set(_wanting(entry.name, stores)).difference(pending.stores if pending else ()):
                 copy = self._by_name[entry.name] = _Copy(entry, stores, fence)
                 for place in _places(entry.location):
                     self._by_place[place] = [*self._unfinished(place), copy]
@@ -85,7 +86,7 @@ class Saver:
             if copy.is_done:
                 return
             try:
-                if stores := [store for store in copy.stores if name not in store]:
+                if stores := _wanting(name, copy.stores):
                     data = self._transfers.read(location, copy.fence)
                     for store in stores:
                         store.put(name, data, rank)
@@ -94,6 +95,10 @@ class Saver:
             copy.is_done = True
             if self._by_name.get(name) is copy:
                 self._by_name.pop(name, None)
+
+
+def _wanting(name: str, stores: Sequence[Store]) -> list[Store]:
+    return [store for store in stores if name not in store and not store.is_behind]
 
 
 def _places(location: Location) -> Iterator[tuple[str, int]]:

@@ -18,6 +18,11 @@ class Store(ABC):
     is_durable: bool  # whether it outlives the server
     seconds_per_byte: float  # to load from it; a first guess, which `loading` corrects
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether it has so much left to write that it takes no more for now."""
+        return False
+
     @abstractmethod
     def __contains__(self, name: str) -> bool: ...
 

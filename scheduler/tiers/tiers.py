@@ -45,6 +45,7 @@ class Tiers:
         self._has_state = transfers.size(Location(slot=0)) > 0
         self._fence: Fence = None  # It follows the computing of all that has a name.
         self._threads = ThreadPoolExecutor(LOADING_THREADS, "loading")
+        self._loads: list[PrefixLoad] = []  # those that may still hold a thread
 
     def match(self, sequence: Sequence, matched: int) -> int:
         """How many of its tokens have pages somewhere, if the device has those of `matched`."""
@@ -55,8 +56,14 @@ class Tiers:
 
     def plan(self, sequence: Sequence, cached: int, matched: int, stored: int) -> LoadPlan | None:
         """The device alone could resume after `cached` tokens. `stored` is what `match` gave."""
+        self._loads = [load for load in self._loads if not load.future.done()]
+        if (
+            not sequence.load_attempts
+            or sum(own.is_stuck for own in self._loads) >= LOADING_THREADS
+        ):
+            return None
         names, end = self._names(sequence), stored // PAGE_SIZE
-        while sequence.may_load and (end := self._with_window(names, end)) * PAGE_SIZE > cached:
+        while (end := self._with_window(names, end)) * PAGE_SIZE > cached:
             position = end * PAGE_SIZE
             if (replayed := self._state_at(names, position)) is not None:
                 work = self._costs.work(cached, position - cached, 0)
@@ -79,7 +86,9 @@ class Tiers:
         entries = [Entry(name, place, _rank(sequence, depth)) for name, place, depth in parts]
         for store in self._stores:
             store.touch({entry.name: entry.rank for entry in entries})
-        return PrefixLoad(plan, entries, self._stores, self._transfers, self.saver, self._threads)
+        load = PrefixLoad(plan, entries, self._stores, self._transfers, self.saver, self._threads)
+        self._loads.append(load)
+        return load
 
     def save_pages(self, sequence: Sequence, keeps_window: Callable[[Sequence, int], bool]) -> None:
         """Names the pages that have been filled since the last call, and writes them through."""
