@@ -60,7 +60,8 @@ class Cache:
         path, matched = self.pages.match(root, tokens, limit, known[: limit // PAGE_SIZE])
         sequence.bookmark = Bookmark.after(path[: matched // PAGE_SIZE])
         cached, snapshot = self._windows.latest(path, matched), None
-        while self.slots.size:  # A model with both needs a snapshot where the window is whole.
+        # A model with windows and a state needs a snapshot at a place where the window is whole.
+        while self.slots.size:
             resumable, snapshot = self.slots.latest([root, *path], tokens, cached)
             if (cached := self._windows.latest(path, resumable)) == resumable:
                 break
@@ -193,7 +194,8 @@ class Cache:
             sequence.state = self.slots.claim(hit.snapshot, sequence.id)
             sequence.absorbed = hit.snapshot.absorbed if hit.snapshot else 0
         is_at_history = hit.cached + PAGE_SIZE > sequence.history
-        if hit.snapshot and is_at_history and not sequence.snapshots:  # It may take none itself.
+        # So near its history's end it may take no snapshot, and this one must serve the next turn.
+        if hit.snapshot and is_at_history and not sequence.snapshots:
             sequence.snapshots.append(hit.snapshot)
         whole, part = divmod(hit.cached, PAGE_SIZE)
         sequence.pages, sequence.computed = hit.path[:whole], hit.cached

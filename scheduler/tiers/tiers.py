@@ -43,7 +43,8 @@ class Tiers:
         self._sliding = sliding
         self._costs = costs
         self._has_state = transfers.size(Location(slot=0)) > 0
-        self._fence: Fence = None  # It follows the computing of all that has a name.
+        # Only computed pages and states get names, so this one fence also serves their eviction.
+        self._fence: Fence = None
         self._threads = ThreadPoolExecutor(LOADING_THREADS, "loading")
         self._loads: list[PrefixLoad] = []  # those that may still hold a thread
 
@@ -163,7 +164,7 @@ class Tiers:
         window: Callable[[int], list[int]],
         slot: int | None,
     ) -> list[tuple[str, Location, int]]:
-        """Each with its depth. The pages come first, since they are of use without the rest."""
+        """Names, locations and depths. Pages come first, since they are of use without the rest."""
         end = plan.position // PAGE_SIZE
         parts = [(names.page(i), Location(page(i)), i) for i in range(plan.start // PAGE_SIZE, end)]
         if self._sliding.pages:
